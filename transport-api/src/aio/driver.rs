@@ -1,0 +1,67 @@
+//! The loops that poll the transport on behalf of the futures.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::{Context, Poll};
+
+use super::AsyncTransport;
+use crate::Transport;
+
+/// Rounds that one poll of a driver makes before it lets other tasks run.
+const ROUNDS: usize = 32;
+
+impl<T: Transport> AsyncTransport<T> {
+    /// Runs `future` on this thread, with no executor, and sleeps in the transport.
+    pub fn block_on<F: Future>(&self, future: F) -> F::Output {
+        let waker = self.hub.transport.waker();
+        let (mut future, mut cx) = (pin!(future), Context::from_waker(&waker));
+        loop {
+            if let Poll::Ready(output) = future.as_mut().poll(&mut cx) {
+                return output;
+            }
+            if !self.hub.pump() && !self.is_spinning() {
+                self.hub.transport.wait(None);
+            }
+        }
+    }
+
+    /// Runs `future` on any executor, and drives the transport until it ends. On a real fabric a
+    /// helper thread stands in for a reactor.
+    ///
+    /// Cancel safety: that of `future`. Other tasks stall until the transport is driven again.
+    pub async fn drive<F: Future>(&self, future: F) -> F::Output {
+        self.drive_with(future, |cx| self.hub.transport.poll_wait(cx)).await
+    }
+
+    pub(super) async fn drive_with<F: Future>(
+        &self,
+        future: F,
+        mut poll_wait: impl FnMut(&mut Context<'_>) -> Poll<()>,
+    ) -> F::Output {
+        let mut future = pin!(future);
+        poll_fn(|cx| {
+            for _ in 0..ROUNDS {
+                if let Poll::Ready(output) = future.as_mut().poll(cx) {
+                    return Poll::Ready(output);
+                }
+                if !self.hub.pump() && !self.is_spinning() && poll_wait(cx).is_pending() {
+                    return Poll::Pending;
+                }
+            }
+            cx.waker().wake_by_ref();
+            Poll::Pending
+        })
+        .await
+    }
+
+    fn is_spinning(&self) -> bool {
+        let spin = self.hub.spin.get();
+        if spin.is_zero() {
+            return false;
+        }
+        let now = self.hub.transport.now();
+        let since = self.hub.idle_since.get().unwrap_or(now);
+        self.hub.idle_since.set(Some(since));
+        now - since < spin
+    }
+}

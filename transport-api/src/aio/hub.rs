@@ -1,0 +1,258 @@
+//! Sorts a transport's events into the slots that futures wait on.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use slab::Slab;
+
+use crate::{Buffer, Error, Event, EventKind, HandleId, Request, Time, Transport};
+
+/// The token of an operation that no future waits for.
+pub(super) const NO_TICKET: u64 = 0;
+
+/// The tasks that wait for one thing.
+#[derive(Default)]
+pub(super) struct Waiters(Vec<Waker>);
+
+impl Waiters {
+    pub(super) fn add<R>(&mut self, cx: &Context<'_>) -> Poll<R> {
+        if !self.0.iter().any(|waker| waker.will_wake(cx.waker())) {
+            self.0.push(cx.waker().clone());
+        }
+        Poll::Pending
+    }
+
+    fn move_to(&mut self, woken: &mut Vec<Waker>) {
+        if !self.0.is_empty() {
+            woken.append(&mut self.0);
+        }
+    }
+}
+
+/// Values that wait to be taken, and the tasks that wait for them.
+pub(super) struct Inbox<V> {
+    pub(super) values: VecDeque<V>,
+    pub(super) waiters: Waiters,
+}
+
+impl<V> Default for Inbox<V> {
+    fn default() -> Self {
+        Self { values: VecDeque::new(), waiters: Waiters::default() }
+    }
+}
+
+impl<V> Inbox<V> {
+    fn push(&mut self, value: V, woken: &mut Vec<Waker>) {
+        self.values.push_back(value);
+        self.waiters.move_to(woken);
+    }
+
+    pub(super) fn poll_pop(&mut self, cx: &Context<'_>) -> Poll<V> {
+        self.values.pop_front().map_or_else(|| self.waiters.add(cx), Poll::Ready)
+    }
+}
+
+/// A channel's slot lasts until it is closed and its handle is dropped.
+#[derive(Default)]
+pub(super) struct ChannelSlot {
+    pub(super) connected: bool,
+    pub(super) closed: Option<Result<(), Error>>,
+    pub(super) orphaned: bool,
+    pub(super) messages: Inbox<Buffer>,
+    /// Sends of `feed` that have not completed.
+    pub(super) fed: usize,
+    pub(super) feed_failure: Option<Error>,
+    /// Wait for the connection, for room, for a flush or for the end.
+    pub(super) waiters: Waiters,
+}
+
+pub(super) struct AcceptorSlot {
+    pub(super) id: HandleId,
+    pub(super) requests: Inbox<Request>,
+    pub(super) failure: Option<Error>,
+}
+
+enum TicketSlot {
+    Waiting(Option<Waker>),
+    Ready(EventKind),
+    /// Its future is gone, so the event will be dropped.
+    Abandoned,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    pub(super) channels: Slab<ChannelSlot>,
+    pub(super) acceptors: Slab<AcceptorSlot>,
+    pub(super) notifications: Inbox<u32>,
+    tickets: Slab<TicketSlot>,
+}
+
+pub(super) struct Hub<T> {
+    pub(super) transport: T,
+    pub(super) state: RefCell<State>,
+    pub(super) spin: Cell<Duration>,
+    /// When the present run of empty polls began.
+    pub(super) idle_since: Cell<Option<Time>>,
+    events: Cell<Vec<Event>>,
+    woken: Cell<Vec<Waker>>,
+}
+
+impl<T: Transport> Hub<T> {
+    pub(super) fn new(transport: T) -> Self {
+        let (state, spin, idle_since, events, woken) = Default::default();
+        Self { transport, state, spin, idle_since, events, woken }
+    }
+
+    /// Polls once and wakes whom it concerns. Returns whether there were events.
+    pub(super) fn pump(&self) -> bool {
+        let mut events = self.events.take();
+        let any = self.transport.poll(&mut events) > 0;
+        if any {
+            let mut woken = self.woken.take();
+            let mut state = self.state.borrow_mut();
+            events.drain(..).for_each(|event| state.dispatch(event, &mut woken));
+            drop(state);
+            woken.drain(..).for_each(Waker::wake);
+            self.woken.set(woken);
+            self.idle_since.set(None);
+        }
+        self.events.set(events);
+        any
+    }
+}
+
+impl State {
+    fn dispatch(&mut self, event: Event, woken: &mut Vec<Waker>) {
+        let ticket = match &event.kind {
+            EventKind::Sent(done) | EventKind::Received(done) => done.token,
+            EventKind::SentParts(done)
+            | EventKind::ReceivedParts(done)
+            | EventKind::Written(done)
+            | EventKind::Read(done) => done.token,
+            EventKind::Timer | EventKind::Deregistered(_) => event.context,
+            _ => NO_TICKET,
+        };
+        if ticket != NO_TICKET {
+            return self.fulfil(ticket as usize - 1, event.kind, woken);
+        }
+        let key = event.context as usize;
+        let acceptor = self.acceptors.get_mut(key).filter(|slot| slot.id == event.source);
+        match (event.kind, acceptor) {
+            (EventKind::Notified(value), _) => self.notifications.push(value, woken),
+            (EventKind::Request(request), Some(slot)) => slot.requests.push(request, woken),
+            (EventKind::AcceptorFailed(error), Some(slot)) => {
+                slot.failure = Some(error);
+                slot.requests.waiters.move_to(woken);
+            }
+            (EventKind::Request(_) | EventKind::AcceptorFailed(_), None) => {}
+            (kind, _) => self.update_channel(key, kind, woken),
+        }
+    }
+
+    fn update_channel(&mut self, key: usize, kind: EventKind, woken: &mut Vec<Waker>) {
+        let Some(slot) = self.channels.get_mut(key) else { return };
+        let fed = match kind {
+            EventKind::Received(done) => {
+                if done.result.is_ok() && !slot.orphaned {
+                    slot.messages.push(done.buffer, woken);
+                }
+                return;
+            }
+            EventKind::Sent(done) => done.result,
+            EventKind::SentParts(done) => done.result,
+            EventKind::Closed(_) if slot.orphaned => return drop(self.channels.remove(key)),
+            other => {
+                slot.connected |= matches!(other, EventKind::Connected);
+                if let EventKind::Closed(cause) = other {
+                    slot.closed = Some(cause);
+                    slot.messages.waiters.move_to(woken);
+                }
+                return slot.waiters.move_to(woken);
+            }
+        };
+        slot.fed = slot.fed.saturating_sub(1);
+        slot.feed_failure = slot.feed_failure.or(fed.err());
+        if slot.fed == 0 {
+            slot.waiters.move_to(woken);
+        }
+    }
+
+    fn fulfil(&mut self, key: usize, kind: EventKind, woken: &mut Vec<Waker>) {
+        match self.tickets.get_mut(key) {
+            Some(TicketSlot::Waiting(waker)) => {
+                woken.extend(waker.take());
+                self.tickets[key] = TicketSlot::Ready(kind);
+            }
+            Some(TicketSlot::Abandoned) => drop(self.tickets.remove(key)),
+            Some(TicketSlot::Ready(_)) | None => {}
+        }
+    }
+
+    /// Reserves a slot for one event, and returns the token that leads to it.
+    pub(super) fn new_ticket(&mut self) -> u64 {
+        self.tickets.insert(TicketSlot::Waiting(None)) as u64 + 1
+    }
+
+    /// Takes the event, which frees the slot.
+    pub(super) fn poll_ticket(&mut self, number: u64, cx: &Context<'_>) -> Poll<EventKind> {
+        let key = number as usize - 1;
+        if let TicketSlot::Waiting(waker) = &mut self.tickets[key] {
+            match waker {
+                Some(waker) => waker.clone_from(cx.waker()),
+                None => *waker = Some(cx.waker().clone()),
+            }
+            return Poll::Pending;
+        }
+        match self.tickets.remove(key) {
+            TicketSlot::Ready(kind) => Poll::Ready(kind),
+            _ => unreachable!("an abandoned ticket has no future to poll it"),
+        }
+    }
+
+    /// Gives up a slot. If its event is still `expected`, the slot stays until that comes.
+    pub(super) fn abandon_ticket(&mut self, number: u64, expected: bool) {
+        let key = number as usize - 1;
+        match self.tickets[key] {
+            TicketSlot::Waiting(_) if expected => self.tickets[key] = TicketSlot::Abandoned,
+            _ => drop(self.tickets.remove(key)),
+        }
+    }
+}
+
+/// A future's claim on the one event that will carry its number.
+pub(super) struct Ticket<'a, T> {
+    hub: &'a Hub<T>,
+    number: u64,
+    issued: bool,
+}
+
+impl<'a, T> Ticket<'a, T> {
+    pub(super) fn new(hub: &'a Hub<T>) -> Self {
+        Self { hub, number: hub.state.borrow_mut().new_ticket(), issued: false }
+    }
+
+    pub(super) fn number(&self) -> u64 {
+        self.number
+    }
+
+    /// The transport has accepted the number, so the event will come.
+    pub(super) fn issued(mut self) -> Self {
+        self.issued = true;
+        self
+    }
+
+    pub(super) async fn redeem(self) -> EventKind {
+        let kind = poll_fn(|cx| self.hub.state.borrow_mut().poll_ticket(self.number, cx)).await;
+        std::mem::forget(self);
+        kind
+    }
+}
+
+impl<T> Drop for Ticket<'_, T> {
+    fn drop(&mut self) {
+        self.hub.state.borrow_mut().abandon_ticket(self.number, self.issued);
+    }
+}

@@ -1,0 +1,275 @@
+//! How a channel ends: gracefully, by abort, or through a failure.
+
+use std::time::Duration;
+
+use super::Core;
+use super::channel::Phase;
+use super::timers::Purpose;
+use crate::error::cause;
+use crate::provider::{OpId, Provider, Quirks};
+use crate::{Error, ErrorKind, EventKind, HandleId, Queue, RawError, Step};
+
+/// The sequence numbers of the engine's own operations.
+const FENCE: u32 = 0;
+const PEEK: u32 = 1;
+const DISCARD: u32 = 2;
+
+impl<P: Provider> Core<P> {
+    pub(super) fn close(&mut self, index: usize, timeout: Duration) {
+        let channel = &mut self.channels[index];
+        let has_sent = channel.counters.messages_sent > 0 || !channel.sends.is_empty();
+        match channel.phase {
+            Phase::Open if has_sent => {
+                tracing::debug!(channel = ?channel.id, peer = ?channel.peer, "closing");
+                self.last_fence += 1;
+                channel.phase = Phase::Closing;
+                channel.fences.wanted = self.last_fence;
+                channel.fences.for_close = Some(self.last_fence);
+                self.channels[index].deadline =
+                    Some(self.start_timer(timeout, Purpose::Deadline(index)));
+                self.tend(index);
+            }
+            Phase::Opening | Phase::Open => self.tear_down(index, Ok(())),
+            Phase::Draining => {
+                let cause = channel.cause;
+                self.tear_down(index, cause);
+            }
+            Phase::Closing | Phase::Reaping | Phase::Closed => {}
+        }
+        self.stir();
+    }
+
+    pub(super) fn abort(&mut self, index: usize) {
+        let channel = &self.channels[index];
+        if !channel.has_ended() {
+            let step = if channel.dial.is_some() { Step::Connect } else { Step::Connected };
+            self.tear_down(index, Err(cause::ABORTED.at(step)));
+            self.stir();
+        }
+    }
+
+    pub(super) fn drop_handle(&mut self, index: usize) {
+        self.channels[index].has_handle = false;
+        match self.channels[index].phase {
+            Phase::Closed => self.free(index),
+            Phase::Closing => {}
+            _ => self.abort(index),
+        }
+    }
+
+    fn free(&mut self, index: usize) {
+        self.totals.traffic += self.channels.remove(index).counters;
+    }
+
+    /// Does whatever a live channel's state calls for, beyond delivering completions.
+    #[inline(never)]
+    pub(super) fn tend(&mut self, index: usize) {
+        self.post_held_receives(index);
+        self.post_fence(index);
+        match self.channels[index].phase {
+            Phase::Closing => self.advance_close(index),
+            Phase::Draining => self.advance_drain(index),
+            _ => {}
+        }
+        self.announce_room(index, Queue::Send);
+        self.announce_room(index, Queue::Receive);
+        let channel = &mut self.channels[index];
+        channel.needs_tending = channel.phase != Phase::Open
+            || channel.sends.wants_room
+            || channel.receives.wants_room
+            || channel.receives_held > 0
+            || channel.fences.wanted > channel.fences.done;
+    }
+
+    fn post_fence(&mut self, index: usize) {
+        let channel = &mut self.channels[index];
+        let fences = &mut channel.fences;
+        let due = fences.wanted > fences.done && fences.posted.is_none();
+        if due && matches!(channel.phase, Phase::Open | Phase::Closing) {
+            match self.provider.fence(channel.id, OpId::new(channel.id, None, FENCE)) {
+                Ok(()) => fences.posted = Some(fences.wanted),
+                Err(raw) => self.own_post_failed(index, Step::Close, raw),
+            }
+        }
+    }
+
+    fn is_delivered(&self, index: usize) -> bool {
+        let channel = &self.channels[index];
+        channel.fences.for_close.is_some_and(|fence| channel.fences.done >= fence)
+            && channel.sends.all_done()
+    }
+
+    fn advance_close(&mut self, index: usize) {
+        if self.is_delivered(index) {
+            return self.tear_down(index, Ok(()));
+        }
+        // The fence's acknowledgement may be stuck behind a message that nobody will receive.
+        let channel = &mut self.channels[index];
+        let blocking = self.quirks.contains(Quirks::HEAD_OF_LINE_BLOCKING);
+        if blocking && channel.receives.is_empty() && !channel.discarding {
+            let op = OpId::new(channel.id, None, DISCARD);
+            channel.discarding = self.provider.discard(channel.id, op).is_ok();
+        }
+    }
+
+    /// Asks the provider whether a message still waits, once after each one that was received.
+    fn advance_drain(&mut self, index: usize) {
+        let channel = &mut self.channels[index];
+        if !channel.peeking && channel.peeked_at != Some(channel.counters.messages_received) {
+            channel.peeked_at = Some(channel.counters.messages_received);
+            channel.peeking = true;
+            if self.provider.peek(channel.id, OpId::new(channel.id, None, PEEK)).is_err() {
+                let cause = channel.cause;
+                self.tear_down(index, cause);
+            }
+        }
+    }
+
+    #[cold]
+    pub(super) fn on_housekeeping(&mut self, index: usize, op: OpId, result: Result<(), RawError>) {
+        let channel = &mut self.channels[index];
+        match (op.sequence(), result) {
+            (FENCE, Ok(())) => {
+                channel.fences.done = channel.fences.posted.take().unwrap_or(channel.fences.done);
+                self.chores = true;
+            }
+            (PEEK, Ok(())) => channel.peeking = false,
+            (PEEK, Err(_)) if channel.is_live() => {
+                let cause = channel.cause;
+                self.tear_down(index, cause);
+            }
+            (DISCARD, Ok(())) => {
+                channel.discarding = false;
+                channel.counters.messages_discarded += 1;
+            }
+            (FENCE | DISCARD, Err(raw)) => {
+                let step =
+                    if channel.phase == Phase::Closing { Step::Close } else { Step::Connected };
+                self.on_failure(index, self.dialect.decode_completion(step, raw));
+            }
+            _ => {}
+        }
+        if self.channels[index].is_live() {
+            self.tend(index);
+        }
+    }
+
+    pub(super) fn on_shutdown(&mut self, id: HandleId) {
+        let Some(index) = self.find(id) else { return };
+        match self.channels[index].phase {
+            Phase::Opening => self.on_opening_failed(index, cause::RESET.at(Step::Connect)),
+            _ => self.on_failure(index, cause::PEER_CLOSED.at(Step::Connected)),
+        }
+    }
+
+    /// Something failed on a channel that was connected.
+    pub(super) fn on_failure(&mut self, index: usize, error: Error) {
+        let channel = &mut self.channels[index];
+        let peer_gone = error.kind() == ErrorKind::PeerClosed;
+        let may_hold_messages = self.quirks.contains(Quirks::MESSAGES_OUTLIVE_SHUTDOWN);
+        match channel.phase {
+            Phase::Open if peer_gone && may_hold_messages => {
+                channel.phase = Phase::Draining;
+                channel.cause = Err(error);
+                self.tend(index);
+            }
+            Phase::Draining if peer_gone => {}
+            Phase::Opening | Phase::Open | Phase::Closing | Phase::Draining => {
+                self.tear_down(index, Err(error));
+            }
+            // The disconnect that a failure causes can be seen before the failure itself.
+            Phase::Reaping if channel.cause.is_err_and(|c| c.kind() == ErrorKind::PeerClosed) => {
+                if !peer_gone {
+                    channel.cause = Err(error);
+                }
+            }
+            Phase::Reaping | Phase::Closed => {}
+        }
+    }
+
+    pub(super) fn fail_all(&mut self, error: Error) {
+        let open = self.channels.iter().filter(|(_, channel)| !channel.has_ended());
+        for index in open.map(|(index, _)| index).collect::<Vec<_>>() {
+            self.tear_down(index, Err(error));
+        }
+    }
+
+    /// Closes the endpoint now. The next `reap` gives the buffers back.
+    pub(super) fn tear_down(&mut self, index: usize, cause: Result<(), Error>) {
+        self.close_endpoint(index);
+        let channel = &mut self.channels[index];
+        let step = if channel.phase == Phase::Closing { Step::Close } else { Step::Connected };
+        let was_live = channel.is_live();
+        channel.cause = cause.map_err(|error| match error.kind() {
+            ErrorKind::PeerClosed
+                if was_live && !matches!(error.step(), Step::Write | Step::Read) =>
+            {
+                error.with_step(step)
+            }
+            _ => error,
+        });
+        channel.phase = Phase::Reaping;
+        channel.dial = None;
+        for timer in [channel.deadline.take(), channel.retry.take()].into_iter().flatten() {
+            self.timers.cancel(timer);
+        }
+        self.reaping.push(index);
+        self.chores = true;
+    }
+
+    pub(super) fn close_endpoint(&mut self, index: usize) {
+        let channel = &mut self.channels[index];
+        if std::mem::take(&mut channel.has_endpoint)
+            && let Err(raw) = self.provider.close_endpoint(channel.id)
+        {
+            tracing::error!(channel = ?channel.id, %raw, "cannot close an endpoint; leaking its buffers");
+            channel.endpoint_lost = true;
+            self.regions.never_free_shared_memory();
+        }
+    }
+
+    /// Gives back the buffers of the channels that were torn down, and then emits `Closed`.
+    pub(super) fn reap(&mut self) {
+        let reaping = std::mem::take(&mut self.reaping);
+        // What completed before an endpoint closed still counts. Only notifications can keep the
+        // queue from running dry, hence the bound.
+        for _ in 0..self.limits.in_flight + 2 * self.channels.len() {
+            if !self.read_completions() {
+                break;
+            }
+        }
+        for index in reaping {
+            let delivered = self.is_delivered(index);
+            self.flush(index, Queue::Send);
+            self.flush(index, Queue::Receive);
+            self.end_loan(index);
+            let injected = std::mem::take(&mut self.channels[index].injected);
+            self.refund(Queue::Send, injected.into());
+
+            let channel = &mut self.channels[index];
+            channel.phase = Phase::Closed;
+            channel.receives_held = 0;
+            let (id, peer, has_handle) = (channel.id, channel.peer, channel.has_handle);
+            let cause =
+                if delivered { Ok(()) } else { channel.cause.map_err(|e| e.with_peer(peer)) };
+            log_end(id, peer, cause);
+            self.totals.channels -= 1;
+            self.emit(index, EventKind::Closed(cause));
+            if !has_handle {
+                self.free(index);
+            }
+        }
+    }
+}
+
+fn log_end(channel: HandleId, peer: Option<std::net::SocketAddr>, cause: Result<(), Error>) {
+    match cause {
+        Ok(()) => tracing::debug!(?channel, ?peer, "closed"),
+        Err(error) => match error.kind() {
+            ErrorKind::PeerClosed | ErrorKind::Aborted | ErrorKind::Closed => {
+                tracing::debug!(?channel, ?peer, %error, "closed");
+            }
+            _ => tracing::info!(?channel, ?peer, %error, "failed"),
+        },
+    }
+}

@@ -1,0 +1,195 @@
+//! Turns completion queue entries into events.
+
+use super::Core;
+use super::channel::Phase;
+use super::queue::{Load, Op, Outcome};
+use crate::error::cause;
+use crate::provider::{Entry, OpId, Polled, Provider, errno};
+use crate::{Error, ErrorKind, Event, EventKind, HandleId, Queue, RawError, Step};
+
+impl<P: Provider> Core<P> {
+    /// Reads the completion queue once, and returns whether it had anything.
+    #[inline]
+    pub(super) fn read_completions(&mut self) -> bool {
+        match self.provider.read_completions(&mut self.batch) {
+            Polled::Empty => return false,
+            Polled::Entries => self.process_batch(),
+            Polled::Failed(op, raw) => self.on_op_failed(op, raw),
+            Polled::Broken(raw) => {
+                self.fail_all(self.dialect.decode_completion(Step::Connected, raw));
+                return false;
+            }
+        }
+        self.pace.restless = 0;
+        true
+    }
+
+    fn process_batch(&mut self) {
+        for position in 0..self.batch.len() {
+            match self.batch[position] {
+                Entry::Done { op, len } => self.on_op_ended(op, Outcome::Done(len)),
+                Entry::Notification { value, consumed } => self.on_notification(value, consumed),
+            }
+        }
+        self.batch.clear();
+    }
+
+    #[inline(never)]
+    fn on_notification(&mut self, value: u32, consumed: Option<OpId>) {
+        self.events.push(Event::new(HandleId::TRANSPORT, 0, EventKind::Notified(value)));
+        if let Some(op) = consumed {
+            self.on_op_ended(op, Outcome::Consumed);
+        }
+    }
+
+    /// The channel of an operation, unless the entry outlived it.
+    #[inline]
+    fn channel_of(&self, op: OpId) -> Option<usize> {
+        let index = op.channel_index();
+        self.channels.get(index).filter(|channel| op.belongs_to(channel.id)).map(|_| index)
+    }
+
+    #[inline]
+    fn on_op_ended(&mut self, id: OpId, outcome: Outcome) {
+        let Some(index) = self.channel_of(id) else { return };
+        let Some(queue) = id.queue() else { return self.on_housekeeping(index, id, Ok(())) };
+        let channel = &mut self.channels[index];
+        let ops = channel.queue(queue);
+        let Some(op) = ops.pending_at(ops.position(id)) else { return };
+        if queue == Queue::Receive
+            && matches!(outcome, Outcome::Done(len) if len > op.load.capacity())
+        {
+            return self.on_op_failed(id, RawError::new(errno::FI_ETRUNC, 0));
+        }
+        op.outcome = outcome;
+        if channel.phase != Phase::Reaping {
+            self.deliver(index, queue);
+        }
+    }
+
+    #[cold]
+    fn on_op_failed(&mut self, id: OpId, raw: RawError) {
+        let Some(index) = self.channel_of(id) else { return };
+        let Some(queue) = id.queue() else { return self.on_housekeeping(index, id, Err(raw)) };
+        let ops = self.channels[index].queue(queue);
+        let Some(op) = ops.pending_at(ops.position(id)) else { return };
+        op.outcome = Outcome::Failed(raw);
+        let error = self.dialect.decode_completion(op.load.step(queue), raw);
+        if queue == Queue::Receive && !self.channels[index].has_ended() {
+            // Later messages must not be delivered past the gap, so there is nothing to drain.
+            self.tear_down(index, Err(error));
+        }
+        self.on_failure(index, error);
+        if self.channels[index].is_live() {
+            self.deliver(index, queue);
+        }
+    }
+
+    /// Emits the operations at the head of a queue that have an outcome.
+    #[inline]
+    fn deliver(&mut self, index: usize, queue: Queue) {
+        loop {
+            let channel = &mut self.channels[index];
+            let ops = channel.queue(queue);
+            let Some(op) = ops.is_ready().then(|| ops.pop()).flatten() else {
+                if channel.needs_tending {
+                    self.tend(index);
+                }
+                return;
+            };
+            match op.outcome {
+                Outcome::Done(len) => self.succeed(index, queue, op, len),
+                Outcome::Consumed => self.requeue(index, op),
+                Outcome::Failed(_) | Outcome::Pending => self.give_up(index, queue, op),
+            }
+        }
+    }
+
+    /// Emits every operation of a channel whose endpoint is closed.
+    pub(super) fn flush(&mut self, index: usize, queue: Queue) {
+        let mut unbroken = true;
+        while let Some(op) = self.channels[index].queue(queue).pop() {
+            match op.outcome {
+                Outcome::Done(len) if unbroken => self.succeed(index, queue, op, len),
+                Outcome::Consumed => self.requeue(index, op),
+                _ => {
+                    unbroken = false;
+                    self.give_up(index, queue, op);
+                }
+            }
+        }
+    }
+
+    #[cold]
+    fn requeue(&mut self, index: usize, op: Op) {
+        let channel = &mut self.channels[index];
+        channel.receives.push(Op { outcome: Outcome::Pending, ..op });
+        channel.receives_held += 1;
+        channel.needs_tending = true;
+    }
+
+    #[inline]
+    fn succeed(&mut self, index: usize, queue: Queue, op: Op, received: usize) {
+        let Op { mut load, token, charge, .. } = op;
+        self.refund(queue, charge.into());
+        if matches!(load, Load::Lent(_)) {
+            self.on_loan_returned(index);
+        }
+        let channel = &mut self.channels[index];
+        let counters = &mut channel.counters;
+        match (&load, queue) {
+            (_, Queue::Receive) => {
+                load.set_received(received);
+                counters.messages_received += 1;
+                counters.bytes_received += received as u64;
+            }
+            (Load::Write(_), _) => counters.bytes_written += load.len() as u64,
+            (Load::Read(_), _) => counters.bytes_read += load.len() as u64,
+            _ => {
+                counters.messages_sent += 1;
+                counters.bytes_sent += load.len() as u64;
+            }
+        }
+        let kind = load.into_event(queue, token, Ok(()));
+        self.events.push(Event::new(channel.id, channel.context, kind));
+    }
+
+    #[cold]
+    fn give_up(&mut self, index: usize, queue: Queue, op: Op) {
+        let error = self.failure_of(index, queue, &op);
+        let Op { mut load, token, charge, .. } = op;
+        self.refund(queue, charge.into());
+        if matches!(load, Load::Lent(_)) {
+            self.on_loan_returned(index);
+        }
+        if self.channels[index].endpoint_lost {
+            return std::mem::forget(load);
+        }
+        if matches!(load, Load::Lent(_)) && error.kind() == ErrorKind::Cancelled {
+            return;
+        }
+        if queue == Queue::Receive {
+            load.set_received(0);
+        }
+        self.channels[index].counters.failed_operations += 1;
+        self.emit(index, load.into_event(queue, token, Err(error)));
+    }
+
+    /// Providers differ in what they flush, so whatever the channel's end took along is `Cancelled`.
+    fn failure_of(&self, index: usize, queue: Queue, op: &Op) -> Error {
+        let channel = &self.channels[index];
+        let step = op.load.step(queue);
+        let cancelled = cause::CANCELLED.at(step);
+        let error = match op.outcome {
+            Outcome::Failed(raw) => {
+                let error = self.dialect.decode_completion(step, raw);
+                let by_peer =
+                    channel.cause.is_err_and(|cause| cause.kind() == ErrorKind::PeerClosed);
+                let telling = by_peer && matches!(step, Step::Write | Step::Read);
+                if error.kind() != ErrorKind::PeerClosed || telling { error } else { cancelled }
+            }
+            _ => cancelled,
+        };
+        error.with_peer(channel.peer)
+    }
+}

@@ -1,0 +1,129 @@
+use std::fmt;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use super::free_list::FreeList;
+use super::region::Claim;
+use super::{Buffer, Stamp};
+use crate::error::cause;
+use crate::{Error, Step};
+
+/// Bounds the free list, which takes 4 bytes a buffer.
+const MAX_BUFFERS: usize = 1 << 28;
+
+/// What a pool's buffers share, and where they return to.
+pub(super) struct Home {
+    pub(super) stamp: Stamp,
+    pub(super) free: FreeList,
+    buffer_size: u32,
+    claim: Claim,
+}
+
+/// Buffers of one size. Taking and returning one costs no allocation and no lock.
+///
+/// Clones share the buffers, and any thread can use them.
+#[derive(Clone)]
+pub struct Pool(Arc<Home>);
+
+impl Pool {
+    pub(super) fn new(claim: Claim, buffer_size: usize) -> Result<Self, Error> {
+        let count = claim.len().checked_div(buffer_size).unwrap_or(0).min(MAX_BUFFERS) as u32;
+        match u32::try_from(buffer_size) {
+            Ok(buffer_size) if count > 0 => Ok(Self(Arc::new(Home {
+                stamp: claim.stamp(),
+                free: FreeList::new(count),
+                buffer_size,
+                claim,
+            }))),
+            _ => Err(cause::BAD_BUFFER_SIZE.at(Step::UseMemory).sizes(buffer_size, claim.len())),
+        }
+    }
+
+    /// An empty buffer, or `None` while all are in use. The memory keeps its old bytes.
+    #[inline]
+    pub fn take(&self) -> Option<Buffer> {
+        self.0.free.pop().map(|slot| self.buffer(slot))
+    }
+
+    /// Like [`take`](Self::take), but wakes the task when a buffer returns.
+    pub fn poll_take(&self, cx: &mut Context<'_>) -> Poll<Buffer> {
+        self.0.free.pop_or_wait(cx.waker()).map_or(Poll::Pending, |slot| self.buffer(slot).into())
+    }
+
+    /// Waits for a buffer. Cancel safe.
+    pub async fn acquire(&self) -> Buffer {
+        std::future::poll_fn(|cx| self.poll_take(cx)).await
+    }
+
+    /// The capacity of each buffer.
+    pub fn buffer_size(&self) -> usize {
+        self.0.buffer_size as usize
+    }
+
+    /// How many buffers it has in all.
+    pub fn count(&self) -> usize {
+        self.0.free.capacity()
+    }
+
+    /// How many are free. This counts them one by one, so it is for checks and reports.
+    pub fn available(&self) -> usize {
+        self.0.free.len()
+    }
+
+    pub(crate) fn stamp(&self) -> &Stamp {
+        &self.0.stamp
+    }
+
+    /// Wraps a slot that was just popped.
+    #[inline]
+    fn buffer(&self, slot: u32) -> Buffer {
+        let home = &self.0;
+        // SAFETY: the claim is exclusive, initialised, and holds every slot whole. The free list
+        // gives a slot to one caller until `Buffer::drop` pushes it back.
+        unsafe {
+            let base = home.claim.start().add(slot as usize * self.buffer_size());
+            Buffer::new(home.clone(), slot, base, home.buffer_size)
+        }
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Pool({} buffers of {} bytes)", self.count(), self.buffer_size())
+    }
+}
+
+/// A pool whose buffers the transport lends to channels as receives, so that receive memory does
+/// not grow with the number of peers. See [`Channel::receive_from`](crate::Channel::receive_from).
+///
+/// One buffer is set aside for each channel that it may serve; busy channels share the rest.
+/// Buffers that the application holds cannot be lent, so drop them soon.
+#[derive(Clone, Debug)]
+pub struct ReceivePool {
+    pool: Pool,
+    channels: usize,
+}
+
+impl ReceivePool {
+    /// Lends `pool` to at most `channels` channels at a time. It needs a buffer for each.
+    pub fn new(pool: Pool, channels: usize) -> Result<Self, Error> {
+        if channels > pool.count() {
+            return Err(cause::POOL_FLOOR.at(Step::UseMemory).sizes(pool.count(), channels));
+        }
+        Ok(Self { pool, channels })
+    }
+
+    /// The buffers.
+    pub fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    /// How many channels it may serve at a time.
+    pub fn channels(&self) -> usize {
+        self.channels
+    }
+
+    pub(crate) fn shares_buffers_with(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.pool.0, &other.pool.0)
+    }
+}

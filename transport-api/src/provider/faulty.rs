@@ -1,0 +1,240 @@
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::rc::Rc;
+
+use super::{
+    Batch, ControlEvent, Dialect, Entry, Faults, OpId, Polled, Provider, Quirks, Registered,
+    RegistrationFailure, RemoteAddress, Segment, SendMode, Sleeper, errno,
+};
+use crate::{Access, Address, Call, HandleId, Queue, RawError, SetupError, Time, TransportInfo};
+
+/// Wraps any [`Provider`] so that a test can inject faults through [`Faults`].
+#[derive(Debug)]
+pub struct Faulty<P> {
+    inner: P,
+    faults: Faults,
+    /// Channels whose connect was failed here, so that `inner` has no endpoint for them.
+    unborn: Vec<HandleId>,
+    /// Completions that were turned into errors and not yet read.
+    failed: VecDeque<(OpId, RawError)>,
+}
+
+impl<P: Provider> Faulty<P> {
+    /// Wraps `inner`, which behaves as before until a fault is injected.
+    pub fn new(inner: P) -> (Self, Faults) {
+        let faults = Faults { script: Rc::default(), waker: inner.sleeper().waker() };
+        let faulty =
+            Self { inner, faults: faults.clone(), unborn: Vec::new(), failed: VecDeque::new() };
+        (faulty, faults)
+    }
+
+    fn admit(&self, call: Call) -> Result<(), RawError> {
+        let busy = &mut self.faults.script.borrow_mut().busy_posts;
+        match busy.checked_sub(1) {
+            Some(left) => *busy = left,
+            None => return Ok(()),
+        }
+        Err(RawError::of_call(call, errno::EAGAIN))
+    }
+
+    fn registration_fault(&self, memory: Segment) -> Option<RegistrationFailure> {
+        let script = &mut *self.faults.script.borrow_mut();
+        let (start, end) = (memory.start.addr(), memory.start.addr() + memory.len);
+        let in_range =
+            script.ranges.iter().find(|(range, _)| range.start < end && start < range.end);
+        let mut fault = in_range.map(|(_, failure)| failure.clone());
+        script.registrations.retain_mut(|(skip, failure)| {
+            let due = *skip == 0;
+            if due {
+                fault = Some(failure.clone());
+            }
+            *skip = skip.saturating_sub(1);
+            !due
+        });
+        fault
+    }
+}
+
+// SAFETY: every access to memory is `inner`'s, under the same terms. An operation is reported as
+// failed only after `inner` has completed it, and an endpoint is closed in `inner` if it has one.
+unsafe impl<P: Provider> Provider for Faulty<P> {
+    fn info(&self) -> TransportInfo {
+        self.inner.info()
+    }
+
+    fn dialect(&self) -> Dialect {
+        self.inner.dialect()
+    }
+
+    fn quirks(&self) -> Quirks {
+        self.inner.quirks()
+    }
+
+    fn sleeper(&self) -> Rc<dyn Sleeper> {
+        self.inner.sleeper()
+    }
+
+    fn coarse_now(&self) -> Time {
+        self.inner.coarse_now()
+    }
+
+    unsafe fn register(
+        &mut self,
+        memory: Segment,
+        access: Access,
+    ) -> Result<Registered, RegistrationFailure> {
+        match self.registration_fault(memory) {
+            Some(failure) => Err(failure),
+            // SAFETY: the caller's promise is passed on.
+            None => unsafe { self.inner.register(memory, access) },
+        }
+    }
+
+    unsafe fn deregister(&mut self, id: usize) -> Result<(), RawError> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.inner.deregister(id) }
+    }
+
+    fn listen(&mut self, listener: HandleId, address: &Address) -> Result<SocketAddr, SetupError> {
+        self.inner.listen(listener, address)
+    }
+
+    fn close_listener(&mut self, listener: HandleId) {
+        self.inner.close_listener(listener);
+    }
+
+    fn resolve(&mut self, channel: HandleId, host: &str, port: u16) {
+        self.inner.resolve(channel, host, port);
+    }
+
+    fn connect(
+        &mut self,
+        channel: HandleId,
+        peer: SocketAddr,
+        data: &[u8],
+    ) -> Result<(), RawError> {
+        let fault = self.faults.script.borrow_mut().connects.pop_front();
+        let Some((raw, data)) = fault else { return self.inner.connect(channel, peer, data) };
+        self.unborn.push(channel);
+        self.faults.event_queue_error(channel, raw, &data);
+        Ok(())
+    }
+
+    fn accept(&mut self, request: u64, channel: HandleId, data: &[u8]) -> Result<(), RawError> {
+        self.inner.accept(request, channel, data)
+    }
+
+    fn reject(&mut self, request: u64, data: &[u8]) -> Result<(), RawError> {
+        self.inner.reject(request, data)
+    }
+
+    fn close_endpoint(&mut self, channel: HandleId) -> Result<(), RawError> {
+        match self.unborn.extract_if(.., |unborn| *unborn == channel).count() {
+            0 => self.inner.close_endpoint(channel),
+            _ => Ok(()),
+        }
+    }
+
+    unsafe fn inject(&mut self, channel: HandleId, message: Segment) -> Result<(), RawError> {
+        self.admit(Call::Send)?;
+        let script = &mut *self.faults.script.borrow_mut();
+        // An injected message has no completion to spoil, so the post fails instead.
+        let wanted = |fault: &mut (_, _, _)| (fault.0, fault.1) == (channel, Queue::Send);
+        if let Some((_, _, raw)) = script.completions.extract_if(.., wanted).next() {
+            return Err(raw);
+        }
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.inner.inject(channel, message) }
+    }
+
+    unsafe fn send(
+        &mut self,
+        channel: HandleId,
+        message: &[Segment],
+        mode: SendMode,
+        op: OpId,
+    ) -> Result<(), RawError> {
+        self.admit(Call::Send)?;
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.inner.send(channel, message, mode, op) }
+    }
+
+    unsafe fn receive(
+        &mut self,
+        channel: HandleId,
+        space: &[Segment],
+        op: OpId,
+    ) -> Result<(), RawError> {
+        self.admit(Call::Recv)?;
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.inner.receive(channel, space, op) }
+    }
+
+    unsafe fn write(
+        &mut self,
+        channel: HandleId,
+        data: &[Segment],
+        target: RemoteAddress,
+        notification: Option<u32>,
+        op: OpId,
+    ) -> Result<(), RawError> {
+        self.admit(Call::Write)?;
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.inner.write(channel, data, target, notification, op) }
+    }
+
+    unsafe fn read(
+        &mut self,
+        channel: HandleId,
+        space: &[Segment],
+        source: RemoteAddress,
+        op: OpId,
+    ) -> Result<(), RawError> {
+        self.admit(Call::Read)?;
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.inner.read(channel, space, source, op) }
+    }
+
+    fn fence(&mut self, channel: HandleId, op: OpId) -> Result<(), RawError> {
+        self.admit(Call::Write)?;
+        self.inner.fence(channel, op)
+    }
+
+    fn peek(&mut self, channel: HandleId, op: OpId) -> Result<(), RawError> {
+        self.inner.peek(channel, op)
+    }
+
+    fn discard(&mut self, channel: HandleId, op: OpId) -> Result<(), RawError> {
+        self.inner.discard(channel, op)
+    }
+
+    fn read_completions(&mut self, batch: &mut Batch) -> Polled {
+        if let Some((op, raw)) = self.failed.pop_front() {
+            return Polled::Failed(op, raw);
+        }
+        let polled = self.inner.read_completions(batch);
+        let wanted = &mut self.faults.script.borrow_mut().completions;
+        if !wanted.is_empty() {
+            batch.retain(|entry| {
+                let Entry::Done { op, .. } = *entry else { return true };
+                let hit =
+                    |fault: &mut (_, _, _)| op.belongs_to(fault.0) && op.queue() == Some(fault.1);
+                let fault = wanted.extract_if(.., hit).next();
+                self.failed.extend(fault.map(|(_, _, raw)| (op, raw)));
+                fault.is_none()
+            });
+        }
+        polled
+    }
+
+    fn read_control(&mut self) -> Option<ControlEvent> {
+        let injected = self.faults.script.borrow_mut().control.pop_front();
+        injected.or_else(|| self.inner.read_control())
+    }
+
+    fn try_wait(&mut self) -> bool {
+        self.failed.is_empty()
+            && self.faults.script.borrow().control.is_empty()
+            && self.inner.try_wait()
+    }
+}

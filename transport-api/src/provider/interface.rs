@@ -1,0 +1,185 @@
+use std::net::SocketAddr;
+use std::rc::Rc;
+
+use super::{
+    Batch, ControlEvent, Dialect, OpId, Polled, Registered, RegistrationFailure, RemoteAddress,
+    Segment, SendMode, Sleeper, errno,
+};
+use crate::{Access, Address, Call, HandleId, RawError, SetupError, Time, TransportInfo};
+
+bitflags::bitflags! {
+    /// Behaviour of a provider that the engine must make up for.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Quirks: u32 {
+        /// Messages can still be received after the shutdown event. [`Provider::peek`] works.
+        const MESSAGES_OUTLIVE_SHUTDOWN = 1;
+        /// A message that finds no receive holds up everything behind it, acknowledgements too.
+        /// [`Provider::discard`] works.
+        const HEAD_OF_LINE_BLOCKING = 1 << 1;
+        /// Deregistering does not stop an RMA that has begun.
+        const RMA_OUTLIVES_REGION = 1 << 2;
+    }
+}
+
+const NOT_IMPLEMENTED: RawError = RawError::of_call(Call::Recv, errno::ENOSYS);
+
+/// A fabric's raw calls and raw queue entries.
+///
+/// The engine names each endpoint and listener with a [`HandleId`], calls only what their state
+/// allows, and stays within the [`Limits`](crate::Limits). No call may block. A post that has no
+/// room fails with `EAGAIN`. Receives are filled in the order of posting; completions may come in
+/// any order, and need not come at all once an endpoint has failed.
+///
+/// # Safety
+///
+/// The engine lends memory to Rust code on these terms:
+///
+/// - An operation's segments are accessed only until its completion has been read, or
+///   [`close_endpoint`](Self::close_endpoint) has succeeded. Those of a send or a write are only
+///   read. No operation completes twice.
+/// - Other registered memory is accessed only on behalf of a peer, within the region's remote
+///   rights, and not after [`deregister`](Self::deregister) has succeeded. With
+///   [`Quirks::RMA_OUTLIVES_REGION`], not after a later fence or close on every endpoint.
+pub unsafe trait Provider: 'static {
+    /// The backend, its limits and its capabilities.
+    fn info(&self) -> TransportInfo;
+
+    /// How to read its error numbers.
+    fn dialect(&self) -> Dialect;
+
+    /// What the engine must make up for.
+    fn quirks(&self) -> Quirks;
+
+    /// Its clock and its way to sleep.
+    fn sleeper(&self) -> Rc<dyn Sleeper>;
+
+    /// The sleeper's time, or up to 10 ms less if that is cheaper to get. Called on every poll.
+    fn coarse_now(&self) -> Time;
+
+    /// Registers memory.
+    ///
+    /// # Safety
+    ///
+    /// The memory stays mapped until the provider may no longer access it, as set out above. With
+    /// a remote right, no Rust reference to it exists.
+    unsafe fn register(
+        &mut self,
+        memory: Segment,
+        access: Access,
+    ) -> Result<Registered, RegistrationFailure>;
+
+    /// Ends a registration.
+    ///
+    /// # Safety
+    ///
+    /// No operation on the region is in flight, and none is posted later.
+    unsafe fn deregister(&mut self, id: usize) -> Result<(), RawError>;
+
+    /// Listens, and returns the address with the real port. This may resolve a name.
+    fn listen(&mut self, listener: HandleId, address: &Address) -> Result<SocketAddr, SetupError>;
+
+    /// Stops listening, and turns away the requests that it has not reported yet.
+    fn close_listener(&mut self, listener: HandleId);
+
+    /// Starts to look up a host name. [`ControlEvent::Resolved`] follows.
+    fn resolve(&mut self, channel: HandleId, host: &str, port: u16);
+
+    /// Makes an endpoint and starts to connect it. On an error there is no endpoint.
+    fn connect(&mut self, channel: HandleId, peer: SocketAddr, data: &[u8])
+    -> Result<(), RawError>;
+
+    /// Makes an endpoint for a request. On an error there is no endpoint, and no request either.
+    fn accept(&mut self, request: u64, channel: HandleId, data: &[u8]) -> Result<(), RawError>;
+
+    /// Turns a request down.
+    fn reject(&mut self, request: u64, data: &[u8]) -> Result<(), RawError>;
+
+    /// Disconnects and destroys an endpoint. No control event names it afterwards, but
+    /// completions that were already queued may still be read.
+    fn close_endpoint(&mut self, channel: HandleId) -> Result<(), RawError>;
+
+    /// Sends a copy of `message`, with no completion.
+    ///
+    /// # Safety
+    ///
+    /// The segment is readable during the call, and its descriptor is this provider's.
+    unsafe fn inject(&mut self, channel: HandleId, message: Segment) -> Result<(), RawError>;
+
+    /// Sends the segments as one message.
+    ///
+    /// # Safety
+    ///
+    /// The segments lie in regions of this provider that have the right, and stay valid for as
+    /// long as the provider may access them.
+    unsafe fn send(
+        &mut self,
+        channel: HandleId,
+        message: &[Segment],
+        mode: SendMode,
+        op: OpId,
+    ) -> Result<(), RawError>;
+
+    /// Offers the segments for one message.
+    ///
+    /// # Safety
+    ///
+    /// As for [`send`](Self::send), and no Rust reference to the memory is used meanwhile.
+    unsafe fn receive(
+        &mut self,
+        channel: HandleId,
+        space: &[Segment],
+        op: OpId,
+    ) -> Result<(), RawError>;
+
+    /// Writes to a peer, and completes when the data is in its memory.
+    ///
+    /// # Safety
+    ///
+    /// As for [`send`](Self::send).
+    unsafe fn write(
+        &mut self,
+        channel: HandleId,
+        data: &[Segment],
+        target: RemoteAddress,
+        notification: Option<u32>,
+        op: OpId,
+    ) -> Result<(), RawError>;
+
+    /// Reads from a peer.
+    ///
+    /// # Safety
+    ///
+    /// As for [`receive`](Self::receive).
+    unsafe fn read(
+        &mut self,
+        channel: HandleId,
+        space: &[Segment],
+        source: RemoteAddress,
+        op: OpId,
+    ) -> Result<(), RawError>;
+
+    /// Posts an operation that the peer's application does not see. It completes once all that
+    /// was posted before it would survive closing the endpoint.
+    fn fence(&mut self, channel: HandleId, op: OpId) -> Result<(), RawError>;
+
+    /// Posts an operation that succeeds if a message waits for a receive, and fails otherwise.
+    fn peek(&mut self, channel: HandleId, op: OpId) -> Result<(), RawError> {
+        let _ = (channel, op);
+        Err(NOT_IMPLEMENTED)
+    }
+
+    /// Posts a receive that takes a message of any length and throws it away.
+    fn discard(&mut self, channel: HandleId, op: OpId) -> Result<(), RawError> {
+        let _ = (channel, op);
+        Err(NOT_IMPLEMENTED)
+    }
+
+    /// Makes progress and reads the completion queue once.
+    fn read_completions(&mut self, batch: &mut Batch) -> Polled;
+
+    /// Reads one entry of the event queue.
+    fn read_control(&mut self) -> Option<ControlEvent>;
+
+    /// Whether it is safe to sleep now (`fi_trywait`).
+    fn try_wait(&mut self) -> bool;
+}
