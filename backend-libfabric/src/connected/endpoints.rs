@@ -1,0 +1,231 @@
+//! Connecting without blocking, the events of endpoints, and closing them.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::sync::Arc;
+
+use evfab_api::provider::{ControlEvent, errno};
+use evfab_api::{Call, HandleId, RawError, Step};
+
+use super::{Family, LibfabricProvider, resolve};
+use crate::ffi::{Endpoint, Info, Query, RawEvent};
+
+/// What the provider has for one channel.
+#[derive(Default)]
+pub(super) struct Slot {
+    /// Shared only with a thread that is still inside `fi_connect`.
+    pub(super) endpoint: Option<Arc<Endpoint>>,
+    /// The attempt whose result another thread will bring.
+    attempt: Option<u64>,
+    pub(super) connected: bool,
+    pub(super) uses_sink: bool,
+}
+
+/// The result of a blocking call.
+pub(super) enum Finished {
+    Resolved(ControlEvent),
+    Routed {
+        channel: HandleId,
+        attempt: u64,
+        route: Result<Info, RawError>,
+        peer: SocketAddr,
+        data: Vec<u8>,
+    },
+    Dialled {
+        channel: HandleId,
+        attempt: u64,
+        outcome: Result<(), RawError>,
+    },
+}
+
+/// The local address that the kernel would use towards `peer`. This sends nothing.
+fn source_towards(peer: SocketAddr) -> std::io::Result<IpAddr> {
+    let any: IpAddr =
+        if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((if peer.ip().is_loopback() { peer.ip() } else { any }, 0))?;
+    socket.connect(peer)?;
+    Ok(socket.local_addr()?.ip())
+}
+
+impl LibfabricProvider {
+    fn slot(&mut self, channel: HandleId) -> &mut Slot {
+        if self.slots.len() <= channel.index() {
+            self.slots.resize_with(channel.index() + 1, Slot::default);
+        }
+        &mut self.slots[channel.index()]
+    }
+
+    pub(super) fn install(&mut self, channel: HandleId, endpoint: Arc<Endpoint>) {
+        self.channel_of.insert(endpoint.id(), channel);
+        self.slot(channel).endpoint = Some(endpoint);
+    }
+
+    pub(super) fn start_resolving(&self, channel: HandleId, host: &str, port: u16) {
+        let host = host.to_owned();
+        self.offload.run(move || {
+            Finished::Resolved(ControlEvent::Resolved {
+                channel,
+                addresses: resolve(&host, port, Step::Connect),
+            })
+        });
+    }
+
+    fn new_endpoint(&self, mut info: Info) -> Result<Arc<Endpoint>, RawError> {
+        info.set_depths(self.depths.0, self.depths.1);
+        let endpoint =
+            Endpoint::open(&self.completions, &self.events, info).map_err(|(raw, _)| raw)?;
+        endpoint.enable().map(|()| Arc::new(endpoint))
+    }
+
+    fn dial(
+        &mut self,
+        channel: HandleId,
+        info: Info,
+        peer: SocketAddr,
+        data: &[u8],
+    ) -> Result<(), RawError> {
+        let endpoint = self.new_endpoint(info)?;
+        endpoint.connect(peer, data)?;
+        self.install(channel, endpoint);
+        Ok(())
+    }
+
+    pub(super) fn start_connecting(
+        &mut self,
+        channel: HandleId,
+        peer: SocketAddr,
+        data: &[u8],
+    ) -> Result<(), RawError> {
+        let offer = &self.completions.domain.fabric.info;
+        let source = self.source.filter(|source| source.is_ipv4() == peer.is_ipv4());
+        let with_port = |ip| SocketAddr::new(ip, 0);
+        let (attempt, data) = (self.last_serial + 1, data.to_vec());
+        match self.family {
+            Family::Tcp => {
+                let info = offer.with_addresses(source.map(with_port), Some(peer))?;
+                return self.dial(channel, info, peer, &data);
+            }
+            // Its `fi_connect` blocks, and the peer connects back to the source address.
+            Family::Sockets => {
+                let source = source.map_or_else(|| source_towards(peer), Ok).map_err(|error| {
+                    RawError::of_call(
+                        Call::Connect,
+                        error.raw_os_error().unwrap_or(errno::ENETUNREACH),
+                    )
+                })?;
+                let endpoint =
+                    self.new_endpoint(offer.with_addresses(Some(with_port(source)), Some(peer))?)?;
+                self.install(channel, endpoint.clone());
+                self.offload.run(move || Finished::Dialled {
+                    channel,
+                    attempt,
+                    outcome: endpoint.connect(peer, &data),
+                });
+            }
+            // Finding the route takes seconds if the peer is down. Once the kernel knows it, the
+            // same search inside `fi_endpoint` returns at once.
+            Family::Verbs | Family::Other => {
+                let (api, provider, domain) =
+                    (self.library.api(), offer.provider(), offer.domain());
+                self.offload.run(move || {
+                    let (source, destination) = (source.map(with_port), Some(peer));
+                    let query = Query {
+                        provider: &provider,
+                        domain: Some(&domain),
+                        source,
+                        destination,
+                        depth: 0,
+                    };
+                    let route = api.query(&query).and_then(|offers| {
+                        let ours = offers
+                            .into_iter()
+                            .find(|info| info.provider() == provider && info.domain() == domain);
+                        ours.ok_or(RawError::of_call(Call::GetInfo, errno::ENODATA))
+                    });
+                    Finished::Routed { channel, attempt, route, peer, data }
+                });
+            }
+        }
+        self.last_serial = attempt;
+        self.slot(channel).attempt = Some(attempt);
+        Ok(())
+    }
+
+    /// Takes up the results of other threads until one gives an event.
+    pub(super) fn read_finished(&mut self) -> Option<ControlEvent> {
+        loop {
+            let (channel, outcome) = match self.offload.next_result()? {
+                Finished::Resolved(event) => return Some(event),
+                Finished::Routed { channel, attempt, route, peer, data }
+                    if self.slot(channel).attempt == Some(attempt) =>
+                {
+                    (channel, route.and_then(|info| self.dial(channel, info, peer, &data)))
+                }
+                Finished::Dialled { channel, attempt, outcome }
+                    if self.slot(channel).attempt == Some(attempt) =>
+                {
+                    (channel, outcome)
+                }
+                Finished::Routed { .. } | Finished::Dialled { .. } => continue,
+            };
+            if let Err(raw) = outcome {
+                return Some(ControlEvent::Error { source: channel, raw, data: Vec::new() });
+            }
+        }
+    }
+
+    pub(super) fn read_endpoint_event(&mut self) -> Option<ControlEvent> {
+        loop {
+            let event = match self.events.read() {
+                Ok(event) => event?,
+                Err(raw) => {
+                    return Some(ControlEvent::Error {
+                        source: HandleId::TRANSPORT,
+                        raw,
+                        data: Vec::new(),
+                    });
+                }
+            };
+            let (RawEvent::Connected(object, _)
+            | RawEvent::Shutdown(object)
+            | RawEvent::Error(object, ..)) = &event
+            else {
+                continue;
+            };
+            let Some(&channel) = self.channel_of.get(object) else { continue };
+            return Some(match event {
+                RawEvent::Connected(_, data) => {
+                    self.slot(channel).connected = true;
+                    ControlEvent::Connected { channel, data }
+                }
+                RawEvent::Error(_, raw, data) => ControlEvent::Error { source: channel, raw, data },
+                _ => ControlEvent::Shutdown { channel },
+            });
+        }
+    }
+
+    pub(super) fn end_endpoint(&mut self, channel: HandleId) -> Result<(), RawError> {
+        let slot = std::mem::take(self.slot(channel));
+        let Some(mut shared) = slot.endpoint else { return Ok(()) };
+        self.channel_of.remove(&shared.id());
+        let endpoint = loop {
+            match Arc::try_unwrap(shared) {
+                Ok(endpoint) => break endpoint,
+                // It has no operations. The thread that is blocked in `fi_connect` will close it.
+                Err(_) if !slot.connected => return Ok(()),
+                // That thread is past its last blocking call.
+                Err(still_shared) => shared = still_shared,
+            }
+            std::thread::yield_now();
+        };
+        // On sockets, `fi_shutdown` closes a descriptor that `fi_close` then closes again.
+        if slot.connected && self.family != Family::Sockets {
+            endpoint.shut_down();
+        }
+        endpoint.close().inspect_err(|_| std::mem::forget(self.sink.take()))?;
+        self.contexts.iter_mut().for_each(|contexts| contexts.orphan(channel));
+        if slot.uses_sink && !self.slots.iter().any(|slot| slot.uses_sink) {
+            self.sink = None;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,90 @@
+//! The provider over connected endpoints (`FI_EP_MSG`).
+
+mod contexts;
+mod endpoints;
+mod family;
+#[allow(unsafe_code)]
+mod interface;
+mod listeners;
+mod open;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use evfab_api::provider::OsSleeper;
+use evfab_api::{HandleId, Memory, TransportInfo};
+use slab::Slab;
+
+use self::contexts::Contexts;
+use self::endpoints::{Finished, Slot};
+use self::family::Family;
+use self::listeners::Listener;
+use crate::Library;
+use crate::ffi::{Completions, EventQueue, MemoryRegion, ObjectId};
+use crate::offload::Offload;
+
+/// The [`Provider`](evfab_api::provider::Provider) over libfabric, from
+/// [`Options::open_provider`](crate::Options::open_provider).
+pub struct LibfabricProvider {
+    /// By the index of their channels. Endpoints come first, as they must close first.
+    slots: Vec<Slot>,
+    channel_of: HashMap<ObjectId, HandleId>,
+    listeners: Vec<Listener>,
+    regions: Slab<MemoryRegion>,
+    offload: Offload<Finished>,
+    completions: Arc<Completions>,
+    events: Arc<EventQueue>,
+    /// Present if the provider needs scratch memory for each operation.
+    contexts: Option<Contexts>,
+    /// Where discarded messages go, while any endpoint discards. Only touched pages cost memory.
+    sink: Option<Memory>,
+    sleeper: Rc<OsSleeper>,
+
+    library: Library,
+    family: Family,
+    info: TransportInfo,
+    /// The local address, if the user or the provider ties the transport to one.
+    source: Option<IpAddr>,
+    /// Of each endpoint's send and receive queues.
+    depths: (usize, usize),
+    notifications_use_receives: bool,
+    /// Whether a registration cache makes rights and deregistration meaningless.
+    rights_are_void: bool,
+    last_key: u64,
+    last_serial: u64,
+}
+
+impl LibfabricProvider {
+    fn next_serial(&mut self) -> u64 {
+        self.last_serial += 1;
+        self.last_serial
+    }
+}
+
+/// Looks a host name up. This blocks.
+fn resolve(
+    host: &str,
+    port: u16,
+    step: evfab_api::Step,
+) -> Result<Vec<SocketAddr>, evfab_api::SetupError> {
+    use std::net::ToSocketAddrs;
+
+    let mut addresses: Vec<_> =
+        (host, port).to_socket_addrs().map(Iterator::collect).map_err(|error| {
+            evfab_api::Error::new(evfab_api::ErrorKind::Unresolved, step)
+                .explain(format!("{host}: {error}"))
+        })?;
+    // Listeners take the first address, so both ends must agree on the order.
+    addresses.sort_by_key(SocketAddr::is_ipv6);
+    addresses.dedup();
+    Ok(addresses)
+}
+
+impl fmt::Debug for LibfabricProvider {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "LibfabricProvider({})", self.info)
+    }
+}

@@ -1,0 +1,111 @@
+//! One library's exported functions.
+
+use std::ffi::{CStr, CString};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::ptr;
+
+use evfab_api::provider::errno;
+use evfab_api::{Call, RawError};
+use libfabric_sys::*;
+
+use super::{Info, guarded};
+
+/// The version of libfabric's behaviour that evfab asks for, from every release alike.
+const API_VERSION: u32 = fi_version(1, 15);
+
+pub(crate) struct Api(pub(super) VTable);
+
+/// What to ask `fi_getinfo` for, beyond what evfab always needs.
+#[derive(Default)]
+pub(crate) struct Query<'a> {
+    pub(crate) provider: &'a str,
+    pub(crate) domain: Option<&'a str>,
+    pub(crate) source: Option<SocketAddr>,
+    pub(crate) destination: Option<SocketAddr>,
+    /// Of both queues; 0 for the provider's default.
+    pub(crate) depth: usize,
+}
+
+fn c_string(text: &str) -> Result<CString, RawError> {
+    CString::new(text).map_err(|_| RawError::of_call(Call::GetInfo, errno::ENODATA))
+}
+
+fn pointer(text: Option<&CStr>) -> *mut std::ffi::c_char {
+    text.map_or(ptr::null(), CStr::as_ptr).cast_mut()
+}
+
+impl Api {
+    /// Loads the library and has it read its settings.
+    pub(crate) fn load(path: &Path) -> Result<Self, LoadError> {
+        // SAFETY: whoever names a library vouches for it, as whoever links one does.
+        let table = unsafe { VTable::load(path) }?;
+        // Any query starts the library. No version is this new, so it goes no further.
+        let mut found = ptr::null_mut();
+        // SAFETY: node, service and hints may be null, and `found` is valid to write.
+        unsafe {
+            if (table.fi_getinfo)(
+                u32::MAX >> 1,
+                ptr::null(),
+                ptr::null(),
+                0,
+                ptr::null(),
+                &mut found,
+            ) == 0
+            {
+                (table.fi_freeinfo)(found);
+            }
+        }
+        Ok(Self(table))
+    }
+
+    pub(crate) fn version(&self) -> (u32, u32) {
+        // SAFETY: it takes nothing and returns a constant.
+        let version = unsafe { (self.0.fi_version)() };
+        (version >> 16, version & 0xffff)
+    }
+
+    pub(crate) fn file(&self) -> Option<PathBuf> {
+        self.0.file()
+    }
+
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        ptr::fn_addr_eq(self.0.fi_getinfo, other.0.fi_getinfo)
+    }
+
+    /// The offers for connected endpoints. This may block, and any thread may call it.
+    pub(crate) fn query(&'static self, query: &Query<'_>) -> Result<Vec<Info>, RawError> {
+        let provider = c_string(query.provider)?;
+        let domain = query.domain.map(c_string).transpose()?;
+        let mut hints = Info::empty(self)?.with_addresses(query.source, query.destination)?;
+        hints.set_depths(query.depth, query.depth);
+        let hints_ptr = hints.as_ptr();
+        let mut list = ptr::null_mut();
+        // SAFETY: `fi_dupinfo` gave the hints all their attribute structs. The two names are ours,
+        // and are taken out again before libfabric frees the hints.
+        let outcome = unsafe {
+            let hints = &mut *hints_ptr;
+            hints.caps = FI_MSG | FI_RMA;
+            hints.mode = FI_CONTEXT | FI_CONTEXT2 | FI_RX_CQ_DATA;
+            (*hints.ep_attr).type_ = FI_EP_MSG;
+            (*hints.tx_attr).msg_order = FI_ORDER_SAS;
+            (*hints.rx_attr).msg_order = FI_ORDER_SAS;
+            let (domain_attr, fabric_attr) = (hints.domain_attr, hints.fabric_attr);
+            (*domain_attr).threading = FI_THREAD_DOMAIN;
+            (*domain_attr).data_progress = FI_PROGRESS_MANUAL;
+            (*domain_attr).cq_data_size = size_of::<u32>();
+            (*domain_attr).mr_mode =
+                (FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY) as _;
+            (*domain_attr).name = pointer(domain.as_deref());
+            (*fabric_attr).prov_name = pointer(Some(&provider));
+            let outcome = guarded(Call::GetInfo, || {
+                (self.0.fi_getinfo)(API_VERSION, ptr::null(), ptr::null(), 0, hints_ptr, &mut list)
+            });
+            (*domain_attr).name = ptr::null_mut();
+            (*fabric_attr).prov_name = ptr::null_mut();
+            outcome
+        };
+        // SAFETY: after a success the list is ours to free.
+        outcome.map(|()| unsafe { Info::split(self, list) })
+    }
+}

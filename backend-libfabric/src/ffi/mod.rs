@@ -1,0 +1,39 @@
+//! Owning wrappers around libfabric's objects. Each keeps alive what it was made from, and closes
+//! itself when dropped.
+//!
+//! The domain is opened with `FI_THREAD_DOMAIN`, so its objects are used by one thread at a time.
+//! They belong to a provider, which is not `Send`. The one exception is `Endpoint::connect` on
+//! the sockets provider, which locks every object whatever was asked for.
+
+mod api;
+mod domain;
+mod endpoint;
+mod event_queue;
+mod info;
+mod listener;
+mod object;
+
+pub(crate) use api::{Api, Query};
+pub(crate) use domain::{Completions, Domain, Fabric, MemoryRegion, RawCompletion};
+pub(crate) use endpoint::{Context, Endpoint};
+pub(crate) use event_queue::{EventQueue, RawEvent};
+pub(crate) use info::Info;
+pub(crate) use listener::{PassiveEndpoint, RawRequest};
+pub(crate) use object::ObjectId;
+
+use evfab_api::provider::errno;
+use evfab_api::{Call, RawError};
+
+use crate::host::exit;
+
+/// Turns libfabric's negative numbers into errors.
+#[inline]
+fn check(call: Call, returned: isize) -> Result<(), RawError> {
+    if returned < 0 { Err(RawError::of_call(call, returned.wrapping_neg() as i32)) } else { Ok(()) }
+}
+
+/// Makes a call outside the data path, unless the process is exiting.
+fn guarded(call: Call, make: impl FnOnce() -> std::ffi::c_int) -> Result<(), RawError> {
+    let _pass = exit::enter().ok_or(RawError::of_call(call, errno::ESHUTDOWN))?;
+    check(call, make() as isize)
+}

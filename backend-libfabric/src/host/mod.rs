@@ -1,0 +1,10 @@
+//! Keeps libfabric a good guest in the user's process.
+
+mod environment;
+pub(crate) mod exit;
+mod handshakes;
+mod signals;
+
+pub(crate) use environment::with_variables;
+pub(crate) use handshakes::end_handshakes;
+pub(crate) use signals::keeping_handlers;

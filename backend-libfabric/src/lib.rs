@@ -1,0 +1,36 @@
+//! The evfab backend for real fabrics, over libfabric 1.15 to 2.x.
+//!
+//! The library is loaded at run time, so one binary runs on any cluster and builds on a machine
+//! that has none. This crate only opens a transport; its use is in `evfab-api`.
+//!
+//! ```no_run
+//! use evfab_api::Transport;
+//! use evfab_libfabric::Options;
+//!
+//! let transport = Options::new().provider("verbs").device("mlx5_0").open()?;
+//! println!("running on {}", transport.info());
+//! # Ok::<(), evfab_api::SetupError>(())
+//! ```
+
+mod connected;
+mod discovery;
+#[allow(unsafe_code)]
+mod ffi;
+#[allow(unsafe_code)]
+mod host;
+mod library;
+mod offload;
+mod options;
+
+pub use connected::LibfabricProvider;
+pub use discovery::Device;
+pub use library::Library;
+pub use options::Options;
+
+/// A transport over libfabric, from [`Options::open`].
+pub type LibfabricTransport = evfab_api::provider::Engine<LibfabricProvider>;
+
+/// Locks a mutex whose data stays valid when a holder panics.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

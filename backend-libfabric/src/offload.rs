@@ -1,0 +1,74 @@
+//! Runs calls that may block, such as name lookups, on other threads.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+
+use crate::lock;
+
+/// Threads of one transport. They start on demand, and end when there is nothing to do.
+const MAX_THREADS: usize = 64;
+
+type Job<T> = Box<dyn FnOnce() -> T + Send>;
+
+struct State<T> {
+    jobs: VecDeque<Job<T>>,
+    results: VecDeque<T>,
+    threads: usize,
+}
+
+pub(crate) struct Offload<T> {
+    state: Arc<Mutex<State<T>>>,
+    waker: Waker,
+}
+
+impl<T: Send + 'static> Offload<T> {
+    /// `waker` is woken for each result.
+    pub(crate) fn new(waker: Waker) -> Self {
+        let state = State { jobs: VecDeque::new(), results: VecDeque::new(), threads: 0 };
+        Self { state: Arc::new(Mutex::new(state)), waker }
+    }
+
+    pub(crate) fn run(&self, job: impl FnOnce() -> T + Send + 'static) {
+        let mut state = lock(&self.state);
+        state.jobs.push_back(Box::new(job));
+        if state.threads == MAX_THREADS {
+            return;
+        }
+        state.threads += 1;
+        drop(state);
+        let (shared, waker) = (self.state.clone(), self.waker.clone());
+        let thread = std::thread::Builder::new().name("evfab-connect".into());
+        if let Err(error) = thread.spawn(move || work(&shared, &waker)) {
+            tracing::warn!(%error, "no thread for a blocking call; making it here");
+            work(&self.state, &self.waker);
+        }
+    }
+
+    pub(crate) fn next_result(&self) -> Option<T> {
+        lock(&self.state).results.pop_front()
+    }
+
+    pub(crate) fn has_results(&self) -> bool {
+        !lock(&self.state).results.is_empty()
+    }
+}
+
+fn work<T>(shared: &Mutex<State<T>>, waker: &Waker) {
+    let mut state = lock(shared);
+    while let Some(job) = state.jobs.pop_front() {
+        drop(state);
+        let result = job();
+        lock(shared).results.push_back(result);
+        waker.wake_by_ref();
+        state = lock(shared);
+    }
+    state.threads -= 1;
+}
+
+impl<T> Drop for Offload<T> {
+    fn drop(&mut self) {
+        let unstarted = std::mem::take(&mut lock(&self.state).jobs);
+        drop(unstarted);
+    }
+}
