@@ -110,11 +110,19 @@ pub struct TransportOptions {
     pub in_flight: usize,
     /// Registered regions at one time. Default 65,536.
     pub regions: usize,
+    /// Whether to offer RMA, where the backend has it. Default yes.
+    pub rma: bool,
 }
 
 impl Default for TransportOptions {
     fn default() -> Self {
-        Self { send_depth: 128, receive_depth: 128, in_flight: 1 << 16, regions: 1 << 16 }
+        Self {
+            send_depth: 128,
+            receive_depth: 128,
+            in_flight: 1 << 16,
+            regions: 1 << 16,
+            rma: true,
+        }
     }
 }
 
@@ -146,5 +154,11 @@ impl TransportOptions {
     #[must_use]
     pub fn regions(self, regions: usize) -> Self {
         Self { regions, ..self }
+    }
+
+    /// Withholds [`Capabilities::RMA`](crate::Capabilities), so that no memory can be opened to peers.
+    #[must_use]
+    pub fn without_rma(self) -> Self {
+        Self { rma: false, ..self }
     }
 }

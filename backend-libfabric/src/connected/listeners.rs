@@ -41,7 +41,7 @@ impl Listener {
                 Ok(Some(_)) => {}
                 Ok(None)
                     if family == Family::Tcp
-                        && self.endpoint.queue.wait_fd().map_or(0, host::end_handshakes) > 0 => {}
+                        && host::end_handshakes(self.endpoint.queue.wait_fd()) > 0 => {}
                 Ok(None) | Err(_) => return,
             }
         }

@@ -29,11 +29,8 @@ pub(super) fn os_error(error: &std::io::Error) -> RawError {
     RawError::of_call(Call::Control, error.raw_os_error().unwrap_or(errno::EIO))
 }
 
-pub(super) fn watch(
-    sleeper: &OsSleeper,
-    fd: Result<BorrowedFd<'_>, RawError>,
-) -> Result<usize, RawError> {
-    sleeper.watch(fd?).map_err(|error| os_error(&error))
+pub(super) fn watch(sleeper: &OsSleeper, fd: BorrowedFd<'_>) -> Result<usize, RawError> {
+    sleeper.watch(fd).map_err(|error| os_error(&error))
 }
 
 fn endpoint_limits(offer: &Info, family: Family, wanted: &TransportOptions) -> Limits {
@@ -59,11 +56,12 @@ fn open_fixed_queue(
     let per_channel = if version < (1, 22) { limits.receive_depth + 2 } else { 2 };
     let mut size = limits.in_flight + (PLANNED_CHANNELS * per_channel).max(limits.in_flight);
     loop {
-        match Completions::open(domain, size, true) {
-            Ok(queue) => {
+        // A queue with a descriptor leaks two more each time that it fails to open.
+        match Completions::open(domain, size, false).map(drop) {
+            Ok(()) => {
                 limits.in_flight = limits.in_flight.min(size / 2);
                 limits.channels = ((size - limits.in_flight) / per_channel).clamp(1, MAX_CHANNELS);
-                return Ok(queue);
+                return Completions::open(domain, size, true);
             }
             Err(raw)
                 if size <= SMALLEST_QUEUE || !matches!(raw.err, errno::EINVAL | errno::ENOMEM) =>
@@ -113,7 +111,7 @@ impl LibfabricProvider {
         };
         let sleeper = Rc::new(OsSleeper::new().map_err(|error| os_error(&error))?);
         if family.has_wait_fd() {
-            watch(&sleeper, completions.wait_fd())?;
+            watch(&sleeper, completions.wait_fd()?)?;
             watch(&sleeper, events.wait_fd())?;
         }
         let rights_are_void = family == Family::Verbs && MemoryRegion::is_cached(&domain)?;

@@ -100,7 +100,7 @@ impl MemoryRegion {
                 Self::register(domain, memory, Access::LOCAL, 2)?,
             )
         };
-        Ok(first.key() == second.key())
+        Ok(first.object.id() == second.object.id())
     }
 
     pub(crate) fn descriptor(&self) -> usize {

@@ -1,6 +1,6 @@
 //! The queue of connection events.
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::ptr;
 use std::sync::Arc;
 
@@ -42,7 +42,8 @@ pub(super) fn clear_errno() {
 
 pub(crate) struct EventQueue {
     pub(super) object: Object<fid_eq>,
-    pub(super) fabric: Arc<Fabric>,
+    fabric: Arc<Fabric>,
+    wait_fd: RawFd,
 }
 
 impl EventQueue {
@@ -55,11 +56,13 @@ impl EventQueue {
                 fi_eq_open(parent, &mut attributes, out, ptr::null_mut())
             })
         }?;
-        Ok(Self { object, fabric: fabric.clone() })
+        let wait_fd = object.wait_fd()?.as_raw_fd();
+        Ok(Self { object, fabric: fabric.clone(), wait_fd })
     }
 
-    pub(crate) fn wait_fd(&self) -> Result<BorrowedFd<'_>, RawError> {
-        self.object.wait_fd()
+    pub(crate) fn wait_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the queue owns the descriptor until it closes.
+        unsafe { BorrowedFd::borrow_raw(self.wait_fd) }
     }
 
     /// Makes progress on handshakes, and takes one event if there is one.

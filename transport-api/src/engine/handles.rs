@@ -71,6 +71,9 @@ impl<P: Provider> Engine<P> {
         let (mut info, sleeper) = (provider.info(), provider.sleeper());
         info.limits = lowest_limits(info.limits, options);
         info.capabilities.set(Capabilities::WAIT_FD, sleeper.fd().is_some());
+        if !options.rma {
+            info.capabilities.remove(Capabilities::RMA);
+        }
         Self { core: Rc::new(RefCell::new(Core::new(provider, &info))), info, sleeper }
     }
 }

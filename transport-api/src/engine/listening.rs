@@ -89,7 +89,7 @@ impl<P: Provider> Core<P> {
     pub(super) fn on_listener_error(&mut self, id: HandleId, raw: RawError) {
         let Some(&Listener { context, address, .. }) = self.active_listener(id) else { return };
         let error = self.dialect.decode_control(Step::Listen, raw, &[]).with_peer(address);
-        tracing::warn!(acceptor = ?id, %error, "acceptor failed");
+        tracing::info!(acceptor = ?id, %error, "acceptor failed");
         self.stop_listening(id.index());
         self.events.push(Event::new(id, context, EventKind::AcceptorFailed(error)));
     }

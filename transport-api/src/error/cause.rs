@@ -98,6 +98,9 @@ causes! {
         "Check the address and the length, and that the file behind it is long enough";
     PROTECTED: lasting BadMemory, "part of the range is protected against this access",
         "Change its protection with mprotect, or ask for fewer rights";
+    READ_ONLY_MAPPING: lasting BadMemory,
+        "kernels before 6.2 cannot pin a shared mapping that is read-only",
+        "Open the file for writing too, or copy through a StagedRegion";
     UNPINNABLE: lasting BadMemory,
         "it is a device mapping, which the kernel cannot pin; that is what \"Bad address\" means here",
         "Let the card write into ordinary shared or huge-page memory and register that, or copy \
@@ -136,8 +139,8 @@ causes! {
         "Verbs does that when a queue pair has failed; connect anew";
     TRUNCATED: lasting Truncated, "a message was longer than its receive buffer",
         "Post buffers as large as the largest message";
-    PEER_TRUNCATED: lasting Truncated, "the peer's adapter refused the request as invalid",
-        "Usually the message was longer than the peer's receive buffer";
+    PEER_TRUNCATED: lasting Truncated, "the peer's adapter could not take the message",
+        "Usually it was longer than the peer's receive buffer";
     REMOTE_ACCESS: lasting RemoteAccess, "the peer refused the key, the range or the right",
         "Check that its region is still registered, and with that right";
 

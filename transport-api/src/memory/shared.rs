@@ -52,7 +52,10 @@ impl SharedMemory {
 
     /// Like [`map`](Self::map), for sending and remote reads only.
     pub fn map_read_only(file: impl AsFd, offset: u64, len: usize) -> Result<Self, SetupError> {
-        Self::map_with(file.as_fd(), offset, len, ProtFlags::READ)
+        // Kernels before 6.2 pin only writable mappings, so it is one if the file allows.
+        let mapped = Self::map(&file, offset, len)
+            .or_else(|_| Self::map_with(file.as_fd(), offset, len, ProtFlags::READ))?;
+        Ok(Self { writable: false, ..mapped })
     }
 
     fn map_with(

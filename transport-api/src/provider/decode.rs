@@ -91,7 +91,7 @@ impl Dialect {
     pub fn decode_completion(self, step: Step, raw: RawError) -> Error {
         let rma = matches!(step, Step::Write | Step::Read);
         let cause = match (self, raw.err) {
-            (Self::Verbs, EIO) if raw.call.is_none() => work_status(raw.prov_errno),
+            (Self::Verbs, EIO) if raw.call.is_none() => work_status(raw.prov_errno, step),
             (_, FI_ETRUNC | EMSGSIZE) => &cause::TRUNCATED,
             (_, EACCES | FI_ENOKEY) if rma => &cause::REMOTE_ACCESS,
             (Self::Tcp, ECANCELED) if rma => &cause::PEER_CLOSED_IN_RMA,
@@ -121,8 +121,11 @@ fn reject_reason(prov_errno: i32, data: &[u8]) -> &'static Cause {
 }
 
 /// The values of `enum ibv_wc_status`.
-fn work_status(status: i32) -> &'static Cause {
+fn work_status(status: i32, step: Step) -> &'static Cause {
     match status {
+        // Soft-RoCE has these two for a message that is too long, where adapters have 1 and 9.
+        2 if step == Step::Receive => &cause::TRUNCATED,
+        11 if step == Step::Send => &cause::PEER_TRUNCATED,
         1 => &cause::TRUNCATED,
         4 | 8 => &cause::LOCAL_PROTECTION,
         5 => &cause::PEER_CLOSED,

@@ -19,6 +19,11 @@ pub enum RegistrationFailure {
         /// What is mapped, such as `/dev/mem`.
         path: String,
     },
+    /// The mapping is shared and read-only, which older kernels cannot pin.
+    ReadOnlyMapping {
+        /// What is mapped.
+        path: String,
+    },
     /// There is a hole in the range.
     Unmapped {
         /// Where the hole starts, from the start of the range.
@@ -70,6 +75,10 @@ impl RegistrationFailure {
                 .at(step)
                 .with_raw(raw(errno::EFAULT))
                 .explain(format!("{size} bytes of {}", path.escape_debug())),
+            Self::ReadOnlyMapping { path } => cause::READ_ONLY_MAPPING
+                .at(step)
+                .with_raw(raw(errno::EFAULT))
+                .explain(format!("{size} bytes of {}", path.escape_debug())),
             Self::Unmapped { offset } => {
                 cause::UNMAPPED.at(step).explain(format!("from byte {offset} of {size}"))
             }
@@ -113,15 +122,21 @@ pub(crate) fn check_mapping(memory: Segment, access: Access) -> Result<(), Regis
     }
 }
 
-/// Checks `range` against the text of `/proc/self/maps`. Only `smaps` shows device mappings.
+/// Checks `range` against the text of `/proc/self/maps`. Only `smaps` shows what cannot be pinned.
 fn inspect(maps: &str, range: Range<usize>, access: Access) -> Result<(), RegistrationFailure> {
     let mut covered = range.start;
     let mut current_path = None;
     for line in maps.lines() {
         if let Some(flags) = line.strip_prefix("VmFlags:") {
-            let unpinnable = flags.split_whitespace().any(|flag| matches!(flag, "io" | "pf"));
-            if let Some(path) = current_path.take().filter(|_| unpinnable) {
-                return Err(RegistrationFailure::DeviceMapping { path: String::from(path) });
+            let has = |wanted| flags.split_whitespace().any(|flag| flag == wanted);
+            match current_path.take().map(String::from) {
+                Some(path) if has("io") || has("pf") => {
+                    return Err(RegistrationFailure::DeviceMapping { path });
+                }
+                Some(path) if has("ms") && !has("wr") => {
+                    return Err(RegistrationFailure::ReadOnlyMapping { path });
+                }
+                _ => {}
             }
         } else if let Some((mapping, protection, path)) = parse_mapping(line) {
             if mapping.end <= covered {

@@ -1,0 +1,179 @@
+//! Choosing a device, names, strangers at the port, and connections that never answer.
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::time::Duration;
+
+use evfab_api::prelude::*;
+use evfab_api::{AcceptOptions, Address, ConnectOptions, ErrorKind, EventKind};
+use evfab_libfabric::Options;
+use evfab_test_support::*;
+use socket2::{Domain, Socket, Type};
+
+const MOMENT: Duration = Duration::from_millis(100);
+
+fn software_providers() -> impl Iterator<Item = &'static str> {
+    providers().into_iter().filter(|provider| *provider != "verbs")
+}
+
+#[test]
+fn a_device_is_chosen_by_name_by_interface_or_by_address() {
+    for provider in providers() {
+        let (device, names) = if in_guest() {
+            ("rxe0", ["rxe0", "roce0", "192.0.2.1"])
+        } else {
+            ("lo", ["lo", "lo", "127.0.0.1"])
+        };
+        for name in names {
+            let open = || Options::new().provider(provider).device(name).open().unwrap();
+            let mut pair = Pair::new(open(), open());
+            assert_eq!(pair.ends[0].info().device.as_deref(), Some(device));
+            let link = pair.link().unwrap();
+            pair.exchange(&link, 100).unwrap();
+        }
+        let message =
+            Options::new().provider(provider).device("none7").open().unwrap_err().to_string();
+        assert!(
+            message.contains("\"none7\" is not among") && message.contains(device),
+            "{message}"
+        );
+    }
+}
+
+#[test]
+fn the_best_provider_is_picked_and_a_named_one_is_never_replaced() {
+    let Some(library) = library() else { return };
+    assert_eq!(Options::new().open().unwrap().info().backend, library.providers().unwrap()[0]);
+    for name in ["nonesuch", "^tcp", "tcp\0"] {
+        let error = Options::new().provider(name).open().unwrap_err();
+        assert!(
+            error.kind() == ErrorKind::Unavailable && error.to_string().contains("tcp"),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn host_names_and_ipv6_work() {
+    let has_ipv6 = std::net::TcpListener::bind("[::1]:0").is_ok();
+    for provider in software_providers() {
+        for host in ["localhost", "::1"].into_iter().take(1 + usize::from(has_ipv6)) {
+            let mut pair = pair_on(provider);
+            let acceptor = pair.ends[1].listen(&Address::new(host, 0).unwrap(), 0).unwrap();
+            let address = Address::new(host, acceptor.local_addr().port()).unwrap();
+            let channel = pair.ends[0].connect(&address, &ConnectOptions::new()).unwrap();
+            let Ok(EventKind::Request(request)) = pair.next(1, acceptor.id()) else {
+                panic!("{provider} {host}")
+            };
+            let _accepted = acceptor.accept(request, &AcceptOptions::new()).unwrap();
+            assert!(
+                matches!(pair.next(0, channel.id()), Ok(EventKind::Connected)),
+                "{provider} {host}"
+            );
+            assert_eq!(channel.peer(), Some(acceptor.local_addr()));
+        }
+    }
+}
+
+/// An address at which a connect gets no answer: in the guest a neighbour that does not exist, and
+/// elsewhere a loopback port whose backlog is full.
+fn black_hole() -> (SocketAddr, Vec<Socket>) {
+    if in_guest() {
+        return ("192.0.2.99:7000".parse().unwrap(), Vec::new());
+    }
+    let socket = || Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    let (listener, filler) = (socket(), socket());
+    listener.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
+    listener.listen(0).unwrap();
+    filler.connect(&listener.local_addr().unwrap()).unwrap();
+    (listener.local_addr().unwrap().as_socket().unwrap(), vec![listener, filler])
+}
+
+#[test]
+fn a_connect_that_gets_no_answer_stalls_no_traffic() {
+    for provider in providers() {
+        let (mut pair, (address, _sockets)) = (pair_on(provider), black_hole());
+        let link = pair.link().unwrap();
+        let options = ConnectOptions::new().timeout(Duration::from_secs(3600)).retry(MOMENT);
+        let pending = pair.ends[0].connect(&address.into(), &options).unwrap();
+        (0..20).for_each(|_| pair.exchange(&link, 1000).unwrap());
+        pending.abort();
+        assert_eq!(pair.next(0, pending.id()).unwrap_err().kind(), ErrorKind::Aborted);
+
+        let brief = pair.ends[0]
+            .connect(&address.into(), &ConnectOptions::new().timeout(3 * MOMENT))
+            .unwrap();
+        let error = pair.next(0, brief.id()).unwrap_err();
+        assert!(matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Unreachable), "{error}");
+    }
+}
+
+#[test]
+fn a_stranger_in_mid_handshake_outlives_the_listener_harmlessly() {
+    alone(|| {
+        for provider in software_providers() {
+            let mut pair = pair_on(provider);
+            let link = pair.link().unwrap();
+            pair.exchange(&link, 100).unwrap();
+            let files = open_files();
+
+            let acceptor = pair.listen().unwrap();
+            let mut strangers =
+                [(); 3].map(|()| TcpStream::connect(acceptor.local_addr()).unwrap());
+            strangers[0].write_all(&[0xff; 600]).unwrap();
+            pair.idle(MOMENT);
+            let second = pair.link_through(&acceptor).unwrap();
+            pair.exchange(&second, 100).unwrap();
+            drop(acceptor);
+            // The header of a tcp connection request, and then plain junk.
+            let _ = strangers[1].write_all(&[&[3, 0][..], &[0; 30]].concat());
+            let _ = strangers[2].write_all(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n");
+            pair.idle(MOMENT);
+            pair.exchange(&link, 100).unwrap();
+
+            if provider == "tcp" {
+                assert_eq!(
+                    strangers[2].read(&mut [0]).unwrap_or(0),
+                    0,
+                    "the stranger was not turned away"
+                );
+                drop((strangers, second));
+                assert_eq!(open_files(), files);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_thousand_rejected_and_dropped_requests_leave_nothing_behind() {
+    alone(|| {
+        for provider in providers() {
+            let mut pair = pair_on(provider);
+            let (acceptor, mut files) = (pair.listen().unwrap(), 0);
+            for attempt in 0..1001 {
+                let options = ConnectOptions::new().timeout(Duration::from_secs(60));
+                let channel =
+                    pair.ends[0].connect(&acceptor.local_addr().into(), &options).unwrap();
+                let Ok(EventKind::Request(request)) = pair.next(1, acceptor.id()) else {
+                    panic!("{provider}")
+                };
+                if attempt <= 500 {
+                    acceptor.reject(request, b"no").unwrap()
+                } else {
+                    drop(request)
+                }
+                let error = pair.next(0, channel.id()).unwrap_err();
+                assert!(
+                    matches!(error.kind(), ErrorKind::Rejected | ErrorKind::Refused),
+                    "{provider}: {error}"
+                );
+                if attempt == 0 {
+                    pair.idle(MOMENT);
+                    files = open_files();
+                }
+            }
+            pair.idle(MOMENT);
+            assert_eq!((open_files(), pair.ends[0].counters().channels), (files, 0), "{provider}");
+        }
+    });
+}
