@@ -1,0 +1,111 @@
+/* One libfabric FI_EP_MSG connection, as a plain C program would make it. */
+#define _GNU_SOURCE
+#include <netinet/in.h>
+#include <rdma/fi_cm.h>
+#include <rdma/fi_endpoint.h>
+#include <rdma/fi_errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define MUST(call) must(call, #call)
+
+struct connection {
+    struct fi_info *info;
+    struct fid_fabric *fabric;
+    struct fid_domain *domain;
+    struct fid_eq *eq;
+    struct fid_cq *cq;
+    struct fid_pep *pep;
+    struct fid_ep *ep;
+    char *memory;
+    void *desc;
+};
+
+static long must(long result, const char *call) {
+    if (result < 0) {
+        fprintf(stderr, "%s: %s\n", call, fi_strerror((int) -result));
+        exit(1);
+    }
+    return result;
+}
+
+static inline void open_fabric(struct connection *c, const char *provider, const char *host, const char *port, uint64_t flags) {
+    struct fi_info *hints = fi_allocinfo();
+    hints->caps = FI_MSG;
+    hints->ep_attr->type = FI_EP_MSG;
+    hints->domain_attr->threading = FI_THREAD_DOMAIN;
+    hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
+    hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
+    hints->fabric_attr->prov_name = strdup(provider);
+    MUST(fi_getinfo(FI_VERSION(1, 15), host, port, flags, hints, &c->info));
+    fi_freeinfo(hints);
+    MUST(fi_fabric(c->info->fabric_attr, &c->fabric, NULL));
+    MUST(fi_eq_open(c->fabric, &(struct fi_eq_attr){.wait_obj = FI_WAIT_UNSPEC}, &c->eq, NULL));
+    MUST(fi_domain(c->fabric, c->info, &c->domain, NULL));
+}
+
+static inline struct fi_info *await_event(struct connection *c, uint32_t expected) {
+    union { struct fi_eq_cm_entry entry; char room[512]; } event;
+    uint32_t kind;
+    long result;
+    while ((result = fi_eq_read(c->eq, &kind, &event, sizeof event, 0)) == -FI_EAGAIN) {}
+    MUST(result);
+    MUST(kind == expected ? 0 : -FI_ECONNABORTED);
+    return event.entry.info;
+}
+
+/* The queue has no wait object, which is the fastest for a loop that never sleeps. */
+static inline void open_endpoint(struct connection *c, struct fi_info *info, size_t memory_size) {
+    struct fi_cq_attr queue = {.size = 1024, .format = FI_CQ_FORMAT_MSG, .wait_obj = FI_WAIT_NONE};
+    struct fid_mr *region;
+    MUST(fi_cq_open(c->domain, &queue, &c->cq, NULL));
+    MUST(fi_endpoint(c->domain, info, &c->ep, NULL));
+    MUST(fi_ep_bind(c->ep, &c->eq->fid, 0));
+    MUST(fi_ep_bind(c->ep, &c->cq->fid, FI_SEND | FI_RECV));
+    MUST(fi_enable(c->ep));
+    MUST(-posix_memalign((void **) &c->memory, 4096, memory_size));
+    memset(c->memory, 1, memory_size);
+    MUST(fi_mr_reg(c->domain, c->memory, memory_size, FI_SEND | FI_RECV, 0, 1, 0, &region, NULL));
+    c->desc = fi_mr_desc(region);
+}
+
+/* Returns the port. */
+static inline int listen_on(struct connection *c, const char *provider, const char *host) {
+    struct sockaddr_storage name;
+    size_t len = sizeof name;
+    open_fabric(c, provider, host, "0", FI_SOURCE);
+    MUST(fi_passive_ep(c->fabric, c->info, &c->pep, NULL));
+    MUST(fi_pep_bind(c->pep, &c->eq->fid, 0));
+    MUST(fi_listen(c->pep));
+    MUST(fi_getname(&c->pep->fid, &name, &len));
+    return ntohs(((struct sockaddr_in *) &name)->sin_port);
+}
+
+static inline void accept_one(struct connection *c, size_t memory_size) {
+    open_endpoint(c, await_event(c, FI_CONNREQ), memory_size);
+    MUST(fi_accept(c->ep, NULL, 0));
+    await_event(c, FI_CONNECTED);
+}
+
+static inline void connect_to(struct connection *c, const char *provider, const char *host, const char *port, size_t memory_size) {
+    open_fabric(c, provider, host, port, 0);
+    open_endpoint(c, c->info, memory_size);
+    MUST(fi_connect(c->ep, c->info->dest_addr, NULL, 0));
+    await_event(c, FI_CONNECTED);
+}
+
+/* Spins until the queue has entries, and returns how many it took. */
+static inline long next_completions(struct connection *c, struct fi_cq_msg_entry *entries, size_t most) {
+    long count;
+    while ((count = fi_cq_read(c->cq, entries, most)) == -FI_EAGAIN) {}
+    return MUST(count);
+}
+
+static inline void post_receive(struct connection *c, char *buffer, size_t size) {
+    MUST(fi_recv(c->ep, buffer, size, c->desc, FI_ADDR_UNSPEC, buffer));
+}
+
+static inline void post_send(struct connection *c, char *buffer, size_t size) {
+    MUST(fi_send(c->ep, buffer, size, c->desc, FI_ADDR_UNSPEC, buffer));
+}

@@ -1,0 +1,77 @@
+//! What a run measures. The driving side sends it as connect data.
+
+use std::time::Duration;
+
+use bytes::{Buf, BufMut};
+
+const MAGIC: &[u8] = b"evfb";
+const VERSION: u8 = 1;
+const MAX_SIZE: usize = 256 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub(super) enum Kind {
+    /// The latency of round trips
+    Pingpong,
+    /// The throughput of messages in one direction
+    Stream,
+    /// The throughput of small messages that a link batches
+    Fragments,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) struct Plan {
+    pub(super) kind: Kind,
+    pub(super) size: usize,
+    pub(super) duration: Duration,
+}
+
+impl Plan {
+    pub(super) fn new(kind: Kind, size: Option<usize>, duration: Duration) -> Result<Self, String> {
+        let size = size.unwrap_or(match kind {
+            Kind::Pingpong => 64,
+            Kind::Stream => 128 << 10,
+            Kind::Fragments => 200,
+        });
+        if !(1..=MAX_SIZE).contains(&size) {
+            return Err("--size must be from 1 byte to 256 MiB".into());
+        }
+        Ok(Self { kind, size, duration })
+    }
+
+    pub(super) fn to_bytes(&self) -> Vec<u8> {
+        let mut bytes = [MAGIC, &[VERSION, self.kind as u8]].concat();
+        bytes.put_u64_le(self.size as u64);
+        bytes.put_u64_le(self.duration.as_micros() as u64);
+        bytes
+    }
+
+    /// The error fits every provider's reject data.
+    pub(super) fn from_bytes(bytes: &[u8], served: Kind) -> Result<Self, String> {
+        match bytes.strip_prefix(MAGIC) {
+            Some([VERSION, kind, numbers @ ..]) if numbers.len() == 16 && *kind == served as u8 => {
+                let mut numbers = numbers;
+                let size = numbers.get_u64_le() as usize;
+                Self::new(served, Some(size), Duration::from_micros(numbers.get_u64_le()))
+            }
+            Some([VERSION, ..]) => Err(format!("this host serves {served:?}").to_lowercase()),
+            _ => Err(format!("this is evfab bench, protocol {VERSION}")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_plan_reaches_only_a_server_of_its_kind() {
+        let plan = Plan::new(Kind::Stream, None, Duration::from_millis(1500)).unwrap();
+        let bytes = plan.to_bytes();
+        assert_eq!(Plan::from_bytes(&bytes, Kind::Stream), Ok(plan));
+        assert_eq!(
+            Plan::from_bytes(&bytes, Kind::Pingpong),
+            Err("this host serves pingpong".into())
+        );
+        assert!((0..bytes.len()).all(|len| Plan::from_bytes(&bytes[..len], Kind::Stream).is_err()));
+    }
+}

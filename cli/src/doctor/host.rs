@@ -1,0 +1,153 @@
+//! The host's RDMA ports, and its limits on memory and descriptors.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use rustix::process::{Resource, getrlimit};
+use serde::Serialize;
+
+use super::Finding;
+
+/// Below these, a run with hundreds of peers is likely to fail.
+const ENOUGH_MEMLOCK: u64 = 1 << 30;
+const ENOUGH_FILES: u64 = 4096;
+
+#[derive(Serialize)]
+pub(super) struct Host {
+    pub(super) ports: Vec<Port>,
+    /// `None` is no limit.
+    memlock_bytes: Option<u64>,
+    open_files: Option<u64>,
+    huge_pages: u64,
+    free_huge_pages: u64,
+}
+
+#[derive(Serialize)]
+pub(super) struct Port {
+    device: String,
+    port: String,
+    state: String,
+    link_layer: String,
+    rate: String,
+}
+
+fn read(path: impl AsRef<Path>) -> String {
+    std::fs::read_to_string(path).unwrap_or_default().trim().into()
+}
+
+fn entries(folder: impl AsRef<Path>) -> Vec<(String, PathBuf)> {
+    let found = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut entries: Vec<_> =
+        found.map(|entry| (entry.file_name().to_string_lossy().into(), entry.path())).collect();
+    entries.sort();
+    entries
+}
+
+fn ports(devices: &Path) -> Vec<Port> {
+    let of_device = |(device, path): (String, PathBuf)| {
+        entries(path.join("ports")).into_iter().map(move |(port, path)| Port {
+            device: device.clone(),
+            port,
+            // The file reads "4: ACTIVE".
+            state: read(path.join("state")).rsplit(' ').next().unwrap_or_default().into(),
+            link_layer: read(path.join("link_layer")),
+            rate: read(path.join("rate")),
+        })
+    };
+    entries(devices).into_iter().flat_map(of_device).collect()
+}
+
+pub(super) fn size(bytes: Option<u64>) -> String {
+    bytes.map_or("unlimited".into(), |bytes| indicatif::BinaryBytes(bytes).to_string())
+}
+
+impl Host {
+    pub(super) fn examine() -> Self {
+        let pages = |file| {
+            read(Path::new("/sys/kernel/mm/hugepages/hugepages-2048kB").join(file))
+                .parse()
+                .unwrap_or(0)
+        };
+        Self {
+            ports: ports(Path::new("/sys/class/infiniband")),
+            memlock_bytes: getrlimit(Resource::Memlock).current,
+            open_files: getrlimit(Resource::Nofile).current,
+            huge_pages: pages("nr_hugepages"),
+            free_huge_pages: pages("free_hugepages"),
+        }
+    }
+
+    pub(super) fn warnings(&self) -> Vec<Finding> {
+        let down = self.ports.iter().filter(|port| port.state != "ACTIVE");
+        let mut warnings: Vec<_> = down
+            .map(|Port { device, port, state, .. }| {
+                let remedy =
+                    "Check the cable and `ip link`; on InfiniBand, also that a subnet manager runs";
+                Finding::new(format!("port {port} of {device} is {state}"), remedy)
+            })
+            .collect();
+        if !self.ports.is_empty() && self.memlock_bytes.is_some_and(|limit| limit < ENOUGH_MEMLOCK)
+        {
+            warnings.push(Finding::new(
+                format!("verbs can register only {} for an unprivileged user (memlock)", size(self.memlock_bytes)),
+                "Raise it with `ulimit -l`, memlock in /etc/security/limits.conf, or LimitMEMLOCK= in the systemd unit",
+            ));
+        }
+        if let Some(limit) = self.open_files.filter(|limit| *limit < ENOUGH_FILES) {
+            let finding = format!(
+                "a process can have only {limit} descriptors, and each tcp channel takes one"
+            );
+            warnings.push(Finding::new(finding, "Raise it with `ulimit -n`"));
+        }
+        if self.huge_pages > 0 && self.free_huge_pages == 0 {
+            warnings.push(Finding::new(
+                "every huge page is in use",
+                "Reserve more with `sysctl vm.nr_hugepages=N`",
+            ));
+        }
+        warnings
+    }
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.ports.is_empty() {
+            writeln!(f, "RDMA ports: none")?;
+        }
+        for Port { device, port, state, link_layer, rate } in &self.ports {
+            writeln!(f, "RDMA port {port} of {device}: {state}, {link_layer}, {rate}")?;
+        }
+        writeln!(f, "memlock limit: {}", size(self.memlock_bytes))?;
+        writeln!(
+            f,
+            "open files limit: {}",
+            self.open_files.map_or("unlimited".into(), |limit| limit.to_string())
+        )?;
+        writeln!(f, "huge pages (2 MiB): {} free of {}", self.free_huge_pages, self.huge_pages)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_port_that_is_down_and_low_limits_are_warned_of() {
+        let devices = tempfile::tempdir().unwrap();
+        let port = devices.path().join("mlx5_0/ports/1");
+        std::fs::create_dir_all(&port).unwrap();
+        std::fs::write(port.join("state"), "1: DOWN\n").unwrap();
+        let (memlock_bytes, open_files) = (Some(8 << 20), Some(1024));
+        let host = Host {
+            ports: ports(devices.path()),
+            memlock_bytes,
+            open_files,
+            huge_pages: 0,
+            free_huge_pages: 0,
+        };
+        let found: Vec<_> = host.warnings().into_iter().map(|warning| warning.finding).collect();
+        assert_eq!(found.len(), 3, "{found:?}");
+        assert_eq!(found[0], "port 1 of mlx5_0 is DOWN");
+        assert!(found[1].contains("8.00 MiB") && found[2].contains("1024"), "{found:?}");
+    }
+}

@@ -1,0 +1,213 @@
+//! `evfab doctor`
+
+mod host;
+mod weaknesses;
+
+use std::fmt;
+use std::net::IpAddr;
+
+use evfab_api::Transport;
+use evfab_conformance::{Status, case};
+use evfab_libfabric::{Device, Library};
+use serde::Serialize;
+
+use self::host::Host;
+use crate::backend::BackendArgs;
+use crate::failure::Failure;
+use crate::output::Output;
+
+const SELF_TEST: &str = "messages_of_every_size_arrive_intact";
+
+#[derive(Serialize)]
+struct Diagnosis {
+    version: u32,
+    libfabric: Option<String>,
+    libfabric_path: Option<String>,
+    providers: Vec<Provider>,
+    host: Host,
+    /// These make the exit status 1.
+    problems: Vec<Finding>,
+    warnings: Vec<Finding>,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    finding: String,
+    remedy: String,
+}
+
+impl Finding {
+    fn new(finding: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self { finding: finding.into(), remedy: remedy.into() }
+    }
+}
+
+#[derive(Serialize)]
+struct Provider {
+    name: String,
+    devices: Vec<DeviceLine>,
+    /// Of a transport with default options, if one opened.
+    connect_data: Option<usize>,
+    channels: Option<usize>,
+    self_test_passed: bool,
+}
+
+#[derive(Serialize)]
+struct DeviceLine {
+    name: String,
+    address: Option<IpAddr>,
+    message_size: usize,
+    inject_size: usize,
+    send_depth: usize,
+    receive_depth: usize,
+    parts: usize,
+}
+
+impl From<&Device> for DeviceLine {
+    fn from(device: &Device) -> Self {
+        let Device { address, message_size, inject_size, send_depth, receive_depth, parts, .. } =
+            *device;
+        Self {
+            name: device.name.clone(),
+            address,
+            message_size,
+            inject_size,
+            send_depth,
+            receive_depth,
+            parts,
+        }
+    }
+}
+
+impl Diagnosis {
+    fn examine_library(&mut self, library: Library, backend: &BackendArgs) -> Result<(), Failure> {
+        let (major, minor) = library.version();
+        self.libfabric = Some(format!("{major}.{minor}"));
+        self.libfabric_path = Some(library.path().to_string_lossy().into());
+        let devices = library.devices()?;
+        let names = match backend.provider()? {
+            Some(name) => vec![name.to_owned()],
+            None => library.providers()?,
+        };
+        if names.is_empty() {
+            let remedy =
+                "Unset FI_PROVIDER if it is set, or install a libfabric with the tcp provider";
+            self.problems
+                .push(Finding::new("libfabric offers no provider that evfab can use", remedy));
+        }
+        if !self.host.ports.is_empty() && !devices.iter().any(|device| device.provider == "verbs") {
+            self.warnings.push(Finding::new(
+                "this host has an RDMA device, but libfabric offers no verbs provider",
+                "Install the device's user-space driver (`apt install ibverbs-providers`), and give its interface an IP address",
+            ));
+        }
+        for name in names {
+            self.examine_provider(&name, &devices, backend)?;
+            self.warnings.extend(weaknesses::of(&name, library.version()));
+        }
+        Ok(())
+    }
+
+    fn examine_provider(
+        &mut self,
+        name: &str,
+        devices: &[Device],
+        backend: &BackendArgs,
+    ) -> Result<(), Failure> {
+        let opened =
+            backend.fabric_options(Some(name))?.open().map(|transport| transport.info().limits);
+        let failure = match (&opened, case(SELF_TEST)) {
+            (Err(error), _) => Some(error.to_string()),
+            (Ok(_), None) => Some(format!("there is no case {SELF_TEST}")),
+            (Ok(_), Some(case)) => {
+                let result = crate::conformance::on_provider(backend, name).run(case);
+                (result.status != Status::Passed).then(|| result.reason.unwrap_or_default())
+            }
+        };
+        self.providers.push(Provider {
+            name: name.into(),
+            devices: devices
+                .iter()
+                .filter(|device| device.provider == name)
+                .map(DeviceLine::from)
+                .collect(),
+            connect_data: opened.as_ref().ok().map(|limits| limits.connect_data),
+            channels: opened.as_ref().ok().map(|limits| limits.channels),
+            self_test_passed: failure.is_none(),
+        });
+        self.problems.extend(failure.map(|reason| {
+            let remedy =
+                format!("Run `FI_LOG_LEVEL=warn evfab conformance --backend {name}` for more");
+            Finding::new(format!("the self-test of {name} failed: {reason}"), remedy)
+        }));
+        Ok(())
+    }
+}
+
+impl fmt::Display for Diagnosis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.libfabric.as_ref().zip(self.libfabric_path.as_ref()) {
+            Some((version, path)) => writeln!(f, "libfabric {version} at {path}")?,
+            None => writeln!(f, "no libfabric: only the simulator works")?,
+        }
+        for provider in &self.providers {
+            let verdict = if provider.self_test_passed { "passed" } else { "FAILED" };
+            write!(f, "\nprovider {}: self-test on this host {verdict}", provider.name)?;
+            if let Some((channels, data)) = provider.channels.zip(provider.connect_data) {
+                write!(f, "; {channels} channels, {data} bytes of connect data")?;
+            }
+            writeln!(f)?;
+            for DeviceLine {
+                name,
+                address,
+                message_size,
+                inject_size,
+                send_depth,
+                receive_depth,
+                parts,
+            } in &provider.devices
+            {
+                let address = address.map_or("no address".into(), |address| address.to_string());
+                let most =
+                    host::size(u64::try_from(*message_size).ok().filter(|size| *size < 1 << 60));
+                writeln!(
+                    f,
+                    "  {name} ({address}): message {most}, inject {inject_size}, queues {send_depth}/{receive_depth}, {parts} parts"
+                )?;
+            }
+        }
+        write!(f, "\n{}", self.host)?;
+        for (label, findings) in [("warning", &self.warnings), ("PROBLEM", &self.problems)] {
+            for Finding { finding, remedy } in findings {
+                write!(f, "\n{label}: {finding}\n  remedy: {remedy}\n")?;
+            }
+        }
+        write!(f, "\nproblems: {}, warnings: {}", self.problems.len(), self.warnings.len())
+    }
+}
+
+pub(crate) fn run(backend: &BackendArgs, output: Output) -> Result<(), Failure> {
+    let host = Host::examine();
+    let (warnings, providers, problems) = (host.warnings(), Vec::new(), Vec::new());
+    let mut diagnosis = Diagnosis {
+        version: 1,
+        libfabric: None,
+        libfabric_path: None,
+        providers,
+        host,
+        problems,
+        warnings,
+    };
+    match backend.library() {
+        Ok(library) => diagnosis.examine_library(library, backend)?,
+        Err(error) => diagnosis.problems.push(Finding::new(
+            error.to_string(),
+            "Until then, `evfab conformance` and `evfab events` still run on the simulator",
+        )),
+    }
+    output.result(&diagnosis, &diagnosis)?;
+    match diagnosis.problems.first() {
+        Some(problem) => Err(Failure::run(&problem.finding)),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,64 @@
+//! Why a command failed, and the exit status for it.
+
+use std::fmt;
+use std::process::ExitCode;
+
+use evfab_api::{Error, Refused, SetupError, Step};
+
+#[derive(Debug)]
+pub(crate) enum Failure {
+    /// Bad usage or configuration: status 2.
+    Usage(String),
+    /// A failed run or check: status 1.
+    Run(String),
+}
+
+impl Failure {
+    pub(crate) fn usage(message: impl fmt::Display) -> Self {
+        Self::Usage(message.to_string())
+    }
+
+    pub(crate) fn run(message: impl fmt::Display) -> Self {
+        Self::Run(message.to_string())
+    }
+
+    pub(crate) fn exit_code(&self) -> ExitCode {
+        ExitCode::from(if matches!(self, Self::Usage(_)) { 2 } else { 1 })
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Self::Usage(message) | Self::Run(message)) = self;
+        f.write_str(message)
+    }
+}
+
+impl From<SetupError> for Failure {
+    fn from(error: SetupError) -> Self {
+        let is_missing = error.kind() == evfab_api::ErrorKind::Unavailable;
+        match error.step() {
+            Step::ParseAddress | Step::Load => Self::usage(error),
+            Step::Open if is_missing => Self::usage(error),
+            _ => Self::run(error),
+        }
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        SetupError::from(error).into()
+    }
+}
+
+impl<T> From<Refused<T>> for Failure {
+    fn from(refused: Refused<T>) -> Self {
+        refused.error.into()
+    }
+}
+
+impl From<std::io::Error> for Failure {
+    fn from(error: std::io::Error) -> Self {
+        Self::run(error)
+    }
+}

@@ -1,0 +1,60 @@
+//! Results go to standard output, and everything else to standard error.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use serde::Serialize;
+
+use crate::failure::Failure;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Output {
+    json: bool,
+}
+
+impl Output {
+    pub(crate) fn new(json: bool) -> Self {
+        Self { json }
+    }
+
+    /// Prints a result: as one line of JSON if that was asked for, and else as `text`.
+    pub(crate) fn result(self, value: &impl Serialize, text: impl Display) -> Result<(), Failure> {
+        let line = if self.json {
+            serde_json::to_string(value).map_err(Failure::run)?
+        } else {
+            printable(text)
+        };
+        match writeln!(io::stdout(), "{line}") {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+                Err(Failure::run(format_args!("cannot write the result: {error}")))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Prints progress or a remark.
+pub(crate) fn note(text: impl Display) {
+    let _ = writeln!(io::stderr(), "{}", printable(text));
+}
+
+/// Escapes control characters, so that text from a peer or a file cannot command the terminal.
+pub(crate) fn printable(text: impl Display) -> String {
+    let mut safe = String::new();
+    for character in text.to_string().chars() {
+        match character {
+            '\n' => safe.push('\n'),
+            _ if character.is_control() => safe.extend(character.escape_default()),
+            _ => safe.push(character),
+        }
+    }
+    safe
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn an_escape_sequence_stays_text() {
+        assert_eq!(super::printable("a\x1b[2J\r\nß"), "a\\u{1b}[2J\\r\nß");
+    }
+}

@@ -1,0 +1,55 @@
+//! Parsers for the values of options.
+
+use std::time::Duration;
+
+const A_YEAR: f64 = 365.0 * 86_400.0;
+
+/// A positive number of seconds, such as `0.5`.
+pub(crate) fn seconds(text: &str) -> Result<Duration, String> {
+    let seconds = text.trim().parse().ok().filter(|seconds| *seconds > 0.0 && *seconds <= A_YEAR);
+    seconds
+        .map(Duration::from_secs_f64)
+        .ok_or_else(|| "give seconds: above 0, and a year at most".into())
+}
+
+/// A number of bytes, such as `64`, `128K` or `1MiB`.
+pub(crate) fn bytes(text: &str) -> Result<usize, String> {
+    let text = text.trim();
+    let (digits, unit) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let factor = match unit.trim().to_ascii_lowercase().as_str() {
+        "" | "b" => Some(1),
+        "k" | "kib" => Some(1 << 10),
+        "m" | "mib" => Some(1 << 20),
+        "g" | "gib" => Some(1 << 30),
+        _ => None,
+    };
+    let size = digits
+        .parse()
+        .ok()
+        .zip(factor)
+        .and_then(|(number, factor): (usize, _)| number.checked_mul(factor));
+    size.ok_or_else(|| "give bytes, as in 64, 128KiB or 1MiB".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_take_binary_units_only() {
+        assert_eq!(["64", "128K", "1 MiB"].map(bytes), [Ok(64), Ok(131_072), Ok(1 << 20)]);
+        assert!(
+            ["", "-1", "1.5M", "1kB", "99999999999999999999G"]
+                .map(bytes)
+                .iter()
+                .all(Result::is_err)
+        );
+    }
+
+    #[test]
+    fn seconds_are_positive_and_finite() {
+        assert_eq!(seconds("0.25"), Ok(Duration::from_millis(250)));
+        assert!(["0", "-1", "nan", "inf", "1e30", "x"].map(seconds).iter().all(Result::is_err));
+    }
+}

@@ -1,0 +1,36 @@
+//! The conformance suite: two-sided cases that check a backend against evfab's contract.
+//!
+//! A case has one body for each side, and the sides share nothing but small notes. So the same
+//! case runs in a simulator, in two threads, or in two processes. To check a backend of your own,
+//! tell a [`Harness`] how to open it:
+//!
+//! ```no_run
+//! use evfab_conformance::{Harness, Subject};
+//! # use evfab_libfabric::Options as MyBackend;
+//!
+//! let mut harness = Harness::threads(|_role, options| {
+//!     Ok(Subject::new(MyBackend::new().transport(*options).open()?))
+//! });
+//! harness.run_all()?.assert_passed();
+//! # Ok::<(), evfab_conformance::HarnessError>(())
+//! ```
+//!
+//! [`with_cases!`] makes one test of each case instead.
+#![forbid(unsafe_code)]
+
+#[macro_use]
+mod verdict;
+
+mod case;
+mod cases;
+mod harness;
+mod kit;
+mod report;
+mod side;
+mod skips;
+
+pub use case::Case;
+pub use cases::{case, cases};
+pub use harness::{Harness, HarnessError, serve};
+pub use report::{CaseResult, Report, Run, Status};
+pub use side::{Role, Subject};
