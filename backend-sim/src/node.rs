@@ -1,0 +1,130 @@
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::panic::Location;
+use std::rc::Rc;
+
+use evfab_api::provider::Engine;
+use evfab_api::{Address, TransportOptions};
+
+use crate::executor::BoxFuture;
+use crate::runtime::{Program, Runtime};
+use crate::{SimProvider, SimTransport, Task};
+
+/// A simulated host with one link to the switch, from [`Simulation::add_node`](crate::Simulation::add_node).
+#[derive(Clone)]
+pub struct Node {
+    runtime: Rc<Runtime>,
+    host: usize,
+    name: Rc<str>,
+    ip: IpAddr,
+}
+
+pub(crate) fn is_host_name(name: &str) -> bool {
+    Address::new(name, 0).is_ok_and(|address| address.host_name().is_some())
+}
+
+impl Node {
+    pub(crate) fn new(runtime: &Rc<Runtime>, host: usize) -> Self {
+        let state = &runtime.world.borrow().hosts[host];
+        Self { runtime: runtime.clone(), host, name: state.name.clone(), ip: state.ip }
+    }
+
+    /// Its name, which other nodes can use as a host name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Its address. The first node has 10.0.0.1, and the others follow.
+    pub fn ip(&self) -> IpAddr {
+        self.ip
+    }
+
+    /// A port on this node.
+    pub fn address(&self, port: u16) -> Address {
+        SocketAddr::new(self.ip, port).into()
+    }
+
+    /// Opens a transport. Each one is like a process of its own.
+    pub fn open(&self) -> SimTransport {
+        self.open_with(&TransportOptions::default())
+    }
+
+    /// Opens a transport with these queue depths and sizes.
+    pub fn open_with(&self, options: &TransportOptions) -> SimTransport {
+        let in_flight = options.in_flight.clamp(8, evfab_api::Limits::default().in_flight);
+        Engine::new(SimProvider::new(self.runtime.clone(), self.host, in_flight), options)
+    }
+
+    /// Opens only the layer below the engine, to wrap it in
+    /// [`Faulty`](evfab_api::provider::Faulty) or to study it.
+    pub fn open_provider(&self) -> SimProvider {
+        SimProvider::new(self.runtime.clone(), self.host, evfab_api::Limits::default().in_flight)
+    }
+
+    /// Runs a task until it ends or the node crashes. On a node that is down it never runs.
+    #[track_caller]
+    pub fn spawn<T: 'static>(&self, future: impl Future<Output = T> + 'static) -> Task<T> {
+        let (task, future) = Task::wrap(future);
+        if self.is_up() {
+            self.runtime.executor.add(future, Some(self.host), Location::caller());
+        }
+        task
+    }
+
+    /// Runs `program` as a task now, and afresh after every restart.
+    #[track_caller]
+    pub fn boot<F: Future<Output = ()> + 'static>(&self, program: impl Fn(Node) -> F + 'static) {
+        let (node, given_at) = (self.clone(), Location::caller());
+        let start = Rc::new(move || Box::pin(program(node.clone())) as BoxFuture);
+        if self.is_up() {
+            self.runtime.executor.add(start(), Some(self.host), given_at);
+        }
+        self.runtime.programs.borrow_mut().push(Program { host: self.host, start, given_at });
+    }
+
+    /// Kills the node's processes now, and drops its tasks. A transport that is kept elsewhere
+    /// finds its device gone. Unlike a [`Fault`](crate::Fault), this is not recorded in the plan.
+    pub fn crash(&self) {
+        self.runtime.world.borrow_mut().take_down(self.host, false);
+        self.runtime.follow_orders(None);
+    }
+
+    /// Starts a node that is down, with the programs from [`boot`](Self::boot).
+    pub fn restart(&self) {
+        self.runtime.world.borrow_mut().bring_up(self.host);
+        self.runtime.follow_orders(None);
+    }
+
+    /// `false` from a crash or a power loss until the restart.
+    pub fn is_up(&self) -> bool {
+        self.runtime.world.borrow().hosts[self.host].downs == 0
+    }
+
+    /// How often it has restarted.
+    pub fn restarts(&self) -> u64 {
+        self.runtime.world.borrow().hosts[self.host].restarts
+    }
+
+    /// Limits the bytes that each of its transports can pin, as `ulimit -l` does. There is no
+    /// limit by default, and `sim:tcp` pins nothing.
+    pub fn set_memlock(&self, bytes: u64) {
+        self.runtime.world.borrow_mut().hosts[self.host].memlock = bytes;
+    }
+
+    /// Asks the kernel at each registration whether an adapter could pin the memory, which finds
+    /// real device mappings. It takes milliseconds, and so is off by default.
+    pub fn inspect_mappings(&self, inspect: bool) {
+        self.runtime.world.borrow_mut().hosts[self.host].inspects_mappings = inspect;
+    }
+
+    /// A span with the node and the virtual time, for code outside a task. Tasks run in one.
+    pub fn span(&self) -> tracing::Span {
+        self.runtime.span(Some(self.host))
+    }
+}
+
+impl fmt::Debug for Node {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Node({} at {})", self.name, self.ip)
+    }
+}

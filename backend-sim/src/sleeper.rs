@@ -1,0 +1,78 @@
+use std::os::fd::BorrowedFd;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::task::Waker;
+
+use evfab_api::Time;
+use evfab_api::provider::{Armed, Sleep, Sleeper};
+
+use crate::lock;
+use crate::runtime::Runtime;
+use crate::world::Bell;
+
+/// Sleeps in virtual time: to block is to run the rest of the simulation.
+pub(crate) struct SimSleeper {
+    runtime: Rc<Runtime>,
+    key: usize,
+    bell: Arc<Bell>,
+}
+
+impl SimSleeper {
+    pub(crate) fn new(runtime: Rc<Runtime>, key: usize, process: Option<usize>) -> Self {
+        let bell = runtime.world.borrow_mut().adopt_sleeper(key, process);
+        Self { runtime, key, bell }
+    }
+
+    /// One that belongs to no transport.
+    pub(crate) fn clock(runtime: &Rc<Runtime>) -> Self {
+        let key = runtime.world.borrow_mut().add_sleeper();
+        Self::new(runtime.clone(), key, None)
+    }
+
+    pub(crate) fn is_over(&self) -> bool {
+        self.bell.rung.load(SeqCst) || !self.runtime.world.borrow().is_armed(self.key)
+    }
+}
+
+impl Sleeper for SimSleeper {
+    fn now(&self) -> Time {
+        self.runtime.world.borrow().now
+    }
+
+    fn waker(&self) -> Waker {
+        self.bell.clone().into()
+    }
+
+    fn fd(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    fn is_signalled(&self) -> bool {
+        self.runtime.world.borrow().sleeper_is_signalled(self.key)
+    }
+
+    fn arm(&self, sleep: Sleep) -> Armed {
+        self.runtime.world.borrow_mut().arm(self.key, sleep)
+    }
+
+    fn block(&self) {
+        self.runtime.run_until(|| self.is_over());
+        self.runtime.world.borrow_mut().disarm(self.key);
+        self.bell.rung.store(false, SeqCst);
+    }
+
+    fn notify(&self, waker: &Waker) {
+        let earlier = lock(&self.bell.task).replace(waker.clone());
+        drop(earlier);
+        if self.is_over() {
+            self.bell.wake_task();
+        }
+    }
+}
+
+impl Drop for SimSleeper {
+    fn drop(&mut self) {
+        self.runtime.world.borrow_mut().remove_sleeper(self.key);
+    }
+}

@@ -1,0 +1,107 @@
+//! Registered memory, its keys and the memlock budget.
+
+use evfab_api::provider::{Registered, RegistrationFailure, RemoteAddress, Segment, errno};
+use evfab_api::{Access, Call, RawError};
+
+use super::World;
+use crate::RegistrationCause;
+use crate::dma::Spans;
+
+const PAGE: u64 = 4096;
+/// Stands in for virtual addresses, which would differ from run to run.
+const FIRST_BASE: u64 = 0x7f00_0000_0000;
+
+pub(super) struct Region {
+    memory: Segment,
+    access: Access,
+    base: u64,
+}
+
+fn pinned_size(len: usize) -> u64 {
+    (len as u64).next_multiple_of(PAGE)
+}
+
+impl World {
+    /// Peers' writes and reads will go to `memory`, so only `Provider::register` may call this.
+    pub(crate) fn register(
+        &mut self,
+        process: usize,
+        memory: Segment,
+        access: Access,
+    ) -> Result<Registered, RegistrationFailure> {
+        let host = self.processes[process].host;
+        let (in_use, size) = (self.processes[process].pinned, pinned_size(memory.len));
+        let start = memory.start.addr();
+        if let Some(fault) = self.pass_registration(host, start..start.saturating_add(memory.len)) {
+            return Err(match fault.cause {
+                RegistrationCause::Memlock => {
+                    RegistrationFailure::Memlock { in_use, limit: in_use }
+                }
+                RegistrationCause::Device => {
+                    RegistrationFailure::DeviceMapping { path: "/dev/mem".into() }
+                }
+                RegistrationCause::Unmapped => RegistrationFailure::Unmapped { offset: 0 },
+                RegistrationCause::Protected => RegistrationFailure::Protected { offset: 0 },
+                RegistrationCause::Regions => RegistrationFailure::TooManyRegions {
+                    limit: self.processes[process].regions.len(),
+                },
+            });
+        }
+        if self.profile.has_queue_pairs() {
+            self.pin(host, memory, access, in_use)?;
+        }
+        // No key is used twice in a run, so a stale one never reaches a new region.
+        let serial = self.next_serial();
+        let key = serial << 8;
+        let base = if self.profile.has_queue_pairs() { FIRST_BASE + (serial << 24) } else { 0 };
+        let state = &mut self.processes[process];
+        state.pinned += size;
+        state.regions.insert(key, Region { memory, access, base });
+        self.witness(process, memory.len as u64);
+        Ok(Registered::new(key as usize, key as usize, key, base))
+    }
+
+    fn pin(
+        &self,
+        host: usize,
+        memory: Segment,
+        access: Access,
+        in_use: u64,
+    ) -> Result<(), RegistrationFailure> {
+        let limit = self.hosts[host].memlock;
+        if in_use.saturating_add(pinned_size(memory.len)) > limit {
+            return Err(RegistrationFailure::Memlock { in_use, limit });
+        }
+        if !self.hosts[host].inspects_mappings {
+            return Ok(());
+        }
+        let raw = RawError::of_call(Call::MrReg, errno::EFAULT);
+        match RegistrationFailure::diagnose(raw, memory, access) {
+            RegistrationFailure::Other(_) => Ok(()),
+            found => Err(found),
+        }
+    }
+
+    pub(crate) fn deregister(&mut self, process: usize, id: usize) {
+        let state = &mut self.processes[process];
+        if let Some(region) = state.regions.remove(&(id as u64)) {
+            state.pinned -= pinned_size(region.memory.len);
+        }
+    }
+
+    /// The memory that a peer names, if its key, range and right are good.
+    pub(super) fn locate(
+        &self,
+        process: usize,
+        place: RemoteAddress,
+        len: usize,
+        right: Access,
+    ) -> Option<Spans> {
+        let region = self.processes[process].regions.get(&place.key)?;
+        let offset = usize::try_from(place.address.checked_sub(region.base)?).ok()?;
+        if !region.access.contains(right) || offset.checked_add(len)? > region.memory.len {
+            return None;
+        }
+        Spans::new(&[Segment::new(region.memory.start.wrapping_add(offset), len, 0)])
+    }
+}
