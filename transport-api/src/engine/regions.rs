@@ -144,7 +144,11 @@ impl<P: Provider> Core<P> {
             .then(|| RemoteHandle::new(registered.key, registered.base, size as u64, access));
         let key = self.regions.live.insert(Record { id: registered.id, size, exposed });
         let post = self.mailbox.sender();
-        let on_release = Box::new(move |released| post(Letter::RegionReleased(key, released)));
+        let witness = self.provider.leak_witness(registered.id);
+        let on_release = Box::new(move |released| {
+            drop(witness);
+            post(Letter::RegionReleased(key, released));
+        });
         let stamp = Stamp { owner: self.id, descriptor: registered.descriptor, access };
         Region::new(backing, stamp, remote, Some(on_release))
     }

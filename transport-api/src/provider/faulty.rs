@@ -95,6 +95,10 @@ unsafe impl<P: Provider> Provider for Faulty<P> {
         unsafe { self.inner.deregister(id) }
     }
 
+    fn leak_witness(&mut self, id: usize) -> Option<Box<dyn Send + Sync>> {
+        self.inner.leak_witness(id)
+    }
+
     fn listen(&mut self, listener: HandleId, address: &Address) -> Result<SocketAddr, SetupError> {
         self.inner.listen(listener, address)
     }

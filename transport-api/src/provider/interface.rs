@@ -75,6 +75,13 @@ pub unsafe trait Provider: 'static {
     /// No operation on the region is in flight, and none is posted later.
     unsafe fn deregister(&mut self, id: usize) -> Result<(), RawError>;
 
+    /// A value for the engine to keep until the region and all that was carved from it are
+    /// dropped, which may be after the provider. It lets a test find leaked buffers.
+    fn leak_witness(&mut self, id: usize) -> Option<Box<dyn Send + Sync>> {
+        let _ = id;
+        None
+    }
+
     /// Listens, and returns the address with the real port. This may resolve a name.
     fn listen(&mut self, listener: HandleId, address: &Address) -> Result<SocketAddr, SetupError>;
 
