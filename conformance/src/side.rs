@@ -99,6 +99,7 @@ pub(crate) struct Side {
     backlog: VecDeque<Event>,
     closed: HashSet<HandleId>,
     polls: u64,
+    sleeps: u64,
     peer_finished: bool,
 }
 
@@ -120,6 +121,7 @@ impl Side {
             backlog,
             closed,
             polls: 0,
+            sleeps: 0,
             peer_finished: false,
         }
     }
@@ -168,6 +170,11 @@ impl Side {
     /// How often the transport has been polled, which is once for each wake-up.
     pub(crate) fn polls(&self) -> u64 {
         self.polls
+    }
+
+    /// How often it has gone to sleep.
+    pub(crate) fn sleeps(&self) -> u64 {
+        self.sleeps
     }
 
     /// The process's open descriptors, if this side has a process to itself.
@@ -222,6 +229,7 @@ impl Side {
                 }
                 let driven = self.subject.as_ref().filter(|_| driving);
                 if driven.is_none_or(|subject| subject.transport.poll_wait(cx).is_pending()) {
+                    self.sleeps += 1;
                     if !std::mem::replace(&mut announced, true) {
                         self.stage.waiting_for(what);
                     }

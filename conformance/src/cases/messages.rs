@@ -24,6 +24,11 @@ pub(super) fn edge_lengths(side: &Side) -> Vec<usize> {
     vec![0, 1, inject - 1, inject, inject + 1, 64 * KIB + 1, MIB, 0]
 }
 
+/// 32 MiB, or the largest that the backend allows.
+pub(super) fn largest(side: &Side) -> usize {
+    side.limits().message_size.min(32 * MIB)
+}
+
 pub(super) fn messages_of_every_size_arrive_intact() -> Case {
     stream(edge_lengths)
 }
@@ -32,8 +37,8 @@ pub(super) fn small_and_large_messages_keep_their_order() -> Case {
     stream(|_| (0..600).map(|number| [8, 20_000, 8, 8, 300, 0, 64][number % 7]).collect())
 }
 
-pub(super) fn a_message_of_32_mib_arrives_intact() -> Case {
-    stream(|side| vec![side.limits().message_size.min(32 * MIB)]).slow()
+pub(super) fn a_very_large_message_arrives_intact() -> Case {
+    stream(|side| vec![largest(side)]).slow()
 }
 
 pub(super) fn both_directions_flow_at_once() -> Case {

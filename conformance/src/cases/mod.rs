@@ -50,7 +50,7 @@ macro_rules! with_cases {
             an_injected_completion_error_returns_the_buffer_and_closes
             messages_of_every_size_arrive_intact
             small_and_large_messages_keep_their_order
-            a_message_of_32_mib_arrives_intact
+            a_very_large_message_arrives_intact
             both_directions_flow_at_once
             channels_keep_their_messages_apart
             a_batch_arrives_as_separate_messages

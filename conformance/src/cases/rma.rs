@@ -1,6 +1,6 @@
 //! Lines 9, 10 and 11: RMA, its notifications, and what deregistration guarantees.
 
-use super::messages::edge_lengths;
+use super::messages::{edge_lengths, largest};
 use super::*;
 
 const SIZE: usize = 4 * KIB;
@@ -294,12 +294,11 @@ pub(super) fn a_write_after_deregistration_fails_and_changes_nothing() -> Case {
 }
 
 pub(super) fn memory_is_still_once_deregistered_in_the_middle_of_a_write() -> Case {
-    const LARGE: usize = 24 * MIB;
     rma_case(
         11,
         async |side| {
             let (channel, handle) = (side.channel().await?, side.hear_handle().await?);
-            channel.write(one_part(side, 1, LARGE)?, &handle, 0, None, 0)?;
+            channel.write(one_part(side, 1, largest(side))?, &handle, 0, None, 0)?;
             // With this side frozen, a software provider cannot finish the write.
             side.poll()?;
             side.meet_frozen().await?;
@@ -311,18 +310,18 @@ pub(super) fn memory_is_still_once_deregistered_in_the_middle_of_a_write() -> Ca
         },
         async |side| {
             side.channel().await?;
-            let (memory, mut region) = side.expose(vec![0; LARGE], Access::REMOTE_WRITE)?;
+            let (memory, mut region) = side.expose(vec![0; largest(side)], Access::REMOTE_WRITE)?;
             side.meet().await?;
             side.idle(A_WHILE / 10).await?;
             region.deregister(0);
             side.meet().await?;
             deregistered(side, 0).await?;
-            let at_the_event = contents(&memory, 0..LARGE)?;
+            let at_the_event = contents(&memory, 0..largest(side))?;
             if side.hear().await? {
-                check_bytes(&at_the_event, &pattern(1, LARGE), "a write that succeeded")?;
+                check_bytes(&at_the_event, &pattern(1, largest(side)), "a write that succeeded")?;
             }
             check_bytes(
-                &contents(&memory, 0..LARGE)?,
+                &contents(&memory, 0..largest(side))?,
                 &at_the_event,
                 "the memory after Deregistered",
             )
@@ -347,27 +346,24 @@ pub(super) fn deregistration_waits_for_buffers_and_returns_the_memory() -> Case 
 }
 
 pub(super) fn large_reads_and_writes_finish_while_both_ends_sleep() -> Case {
-    fn size(side: &Side) -> usize {
-        side.limits().message_size.min(32 * MIB)
-    }
     rma_case(
         15,
         async |side| {
             let (channel, handle) = (side.channel().await?, side.hear_handle().await?);
             let (mut data, mut space) =
-                (one_part(side, 1, size(side))?, one_part(side, 2, size(side))?);
+                (one_part(side, 1, largest(side))?, one_part(side, 2, largest(side))?);
             for _ in 0..2 {
                 channel.write(data, &handle, 0, None, 0)?;
                 data = side.written(&channel).await?.into_result()?;
                 channel.read(space, &handle, 0, 0)?;
                 space = side.read(&channel).await?.into_result()?;
             }
-            check_bytes(&space.to_bytes(), &pattern(1, size(side)), "what was read back")?;
+            check_bytes(&space.to_bytes(), &pattern(1, largest(side)), "what was read back")?;
             side.meet().await
         },
         async |side| {
             side.channel().await?;
-            let _exposed = side.expose(vec![0; size(side)], Access::REMOTE)?;
+            let _exposed = side.expose(vec![0; largest(side)], Access::REMOTE)?;
             side.meet().await
         },
     )

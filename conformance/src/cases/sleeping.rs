@@ -9,9 +9,10 @@ const MOST_WAKE_UPS: u64 = 600;
 
 async fn expect_sleep(side: &mut Side) -> Verdict {
     side.idle(A_WHILE).await?;
-    let before = side.polls();
+    let (polls, sleeps) = (side.polls(), side.sleeps());
     side.idle(Duration::from_secs(1)).await?;
-    let wake_ups = side.polls() - before;
+    ensure!(side.sleeps() > sleeps, "expected it to sleep, observed it spin for a second");
+    let wake_ups = side.polls() - polls;
     ensure!(
         wake_ups <= MOST_WAKE_UPS,
         "expected at most {MOST_WAKE_UPS} polls in a second, observed {wake_ups}"
