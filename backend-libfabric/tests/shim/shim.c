@@ -44,24 +44,30 @@ static int poll_fails(const char *name, int queue) {
 #define MAY_FAIL(name, error) do { if (!depth) fresh_queues = 3; if (fails(name)) return error; } while (0)
 #define EXPORTED(name, version) ((__typeof__(&name)) dlvsym(real, #name, version))
 
-/* A copy of an ops table, which remembers the table that it stands for. */
-struct copy { void *entries[32]; void *original; };
+/* An object's copy of an ops table. Its copies form a list, which starts at that of `fid.ops`. */
+struct copy { void *entries[32]; void *original, **slot; struct copy *next; };
 #define ORIGINAL(table) ((__typeof__(table)) ((struct copy *) (table))->original)
 
-static void *copy_of(void *table) {
-    static struct copy copies[64], *end = copies;
-    for (struct copy *copy = copies; copy < end; copy++)
-        if (copy->original == table) return copy;
-    memcpy(end, table, *(size_t *) table);
-    end->original = table;
-    return end++;
+static void *copy_table(struct fid *fid, void **slot) {
+    struct copy *copy = calloc(1, sizeof *copy), *first = (struct copy *) fid->ops;
+    memcpy(copy, *slot, *(size_t *) *slot);
+    copy->original = *slot;
+    copy->slot = slot;
+    if (slot != (void **) &fid->ops) copy->next = first->next, first->next = copy;
+    return *slot = copy;
 }
-#define HOOK(table, ...) do { __auto_type t = (table) = copy_of(table); __VA_ARGS__; } while (0)
+#define HOOK(table, ...) do { __typeof__(table) t = copy_table(&made->fid, (void **) &(table)); __VA_ARGS__; } while (0)
 
+/* Providers free some tables with their object, so each gets its own back first. */
 static int on_close(struct fid *fid) {
     MAY_FAIL("fi_close", -FI_EBUSY);
-    int outer = !depth, result = INSIDE(ORIGINAL(fid->ops)->close(fid));
-    state->objects -= outer && !result;
+    for (struct copy *copy = (struct copy *) fid->ops, *next; copy; copy = next) {
+        *copy->slot = copy->original;
+        next = copy->next;
+        free(copy);
+    }
+    int result = INSIDE(fi_close(fid));
+    state->objects -= !result;
     return result;
 }
 

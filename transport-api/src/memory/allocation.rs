@@ -97,8 +97,8 @@ impl Drop for Allocation {
                 // SAFETY: this is the mapping that the constructor made, and its last owner.
                 let _ = unsafe { mm::munmap(self.start.as_ptr().sub(lead).cast(), mapped) };
             }
-            // SAFETY: these are the parts of the `Vec` that `Memory::from` took apart.
             Origin::Vec { capacity } => {
+                // SAFETY: these are the parts of the `Vec` that `Memory::from` took apart.
                 drop(unsafe { Vec::from_raw_parts(self.start.as_ptr(), self.len, capacity) })
             }
             Origin::Foreign { .. } => {}

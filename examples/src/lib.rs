@@ -1,0 +1,17 @@
+//! Compiles and runs the examples in the README and the manual.
+#![cfg(doctest)]
+
+#[doc = include_str!("../../README.md")]
+mod readme {}
+
+#[doc = include_str!("../../docs/api.md")]
+mod api {}
+
+#[doc = include_str!("../../docs/conformance.md")]
+mod conformance {}
+
+#[doc = include_str!("../../docs/errors.md")]
+mod errors {}
+
+#[doc = include_str!("../../docs/memory.md")]
+mod memory {}
