@@ -103,7 +103,9 @@ impl<P: Provider> Core<P> {
     /// Tells as many channels in line as the budgets have room for.
     pub(super) fn announce_shared_room(&mut self) {
         for queue in [Queue::Send, Queue::Receive] {
-            for _ in 0..self.budget(queue).free() {
+            // A channel that has closed since takes no turn: with no event, the caller may sleep.
+            let enough = self.events.len() + self.budget(queue).free();
+            while self.events.len() < enough {
                 let Some(id) = self.budget(queue).line.pop_front() else { break };
                 if let Some(index) = self.find(id) {
                     self.channels[index].queue(queue).in_line = false;
