@@ -145,6 +145,21 @@ fn a_stranger_in_mid_handshake_outlives_the_listener_harmlessly() {
 }
 
 #[test]
+fn a_stranger_who_sends_half_a_request_stops_nothing() {
+    if !providers().contains(&"tcp") {
+        return;
+    }
+    let mut pair = pair_on("tcp");
+    let acceptor = pair.listen().unwrap();
+    let mut stranger = TcpStream::connect(acceptor.local_addr()).unwrap();
+    // A header that promises 200 bytes of connect data.
+    stranger.write_all(&[&[3, 0, 0, 200][..], &[0; 28]].concat()).unwrap();
+    pair.idle(MOMENT);
+    let link = pair.link_through(&acceptor).unwrap();
+    pair.exchange(&link, 100).unwrap();
+}
+
+#[test]
 fn a_thousand_rejected_and_dropped_requests_leave_nothing_behind() {
     alone(|| {
         for provider in providers() {

@@ -4,32 +4,13 @@
 
 use criterion::{Criterion, criterion_group, criterion_main};
 use evfab_api::prelude::*;
-use evfab_api::provider::Engine;
-use evfab_api::{Buffer, ConnectOptions, Pool, TransportOptions, erase};
-use evfab_benches::NullProvider;
+use evfab_api::{Buffer, erase};
+use evfab_benches::{message, null, open_channels};
 use evfab_test_support::{pair_on, providers};
-
-fn null() -> Engine<NullProvider> {
-    Engine::new(NullProvider::new().unwrap(), &TransportOptions::new())
-}
-
-#[inline]
-fn message(pool: &Pool) -> Buffer {
-    let mut buffer = pool.take().unwrap();
-    buffer.set_len(pool.buffer_size());
-    buffer
-}
 
 /// Each iteration goes from taking a buffer to its return to the pool, on the next channel in turn.
 fn own_share<T: Transport>(criterion: &mut Criterion, name: &str, transport: &T, channels: usize) {
-    let address = "127.0.0.1:1".parse().unwrap();
-    let channels: Vec<_> = (0..channels)
-        .map(|_| transport.connect(&address, &ConnectOptions::new()).unwrap())
-        .collect();
-    let mut events = Vec::new();
-    while events.len() < channels.len() {
-        transport.poll(&mut events);
-    }
+    let (channels, mut events) = (open_channels(transport, channels), Vec::new());
     let mut turns = channels.iter().cycle();
     let mut measure = |what: &str, size, post: fn(&T::Channel, Buffer)| {
         let pool = transport.pool(1, size).unwrap();

@@ -59,7 +59,7 @@ impl Case {
     }
 
     pub(crate) fn needing(self, needs: Capabilities) -> Self {
-        Self { needs, ..self }
+        Self { needs: self.needs | needs, ..self }
     }
 
     pub(crate) fn with_faults(self) -> Self {

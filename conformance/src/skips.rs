@@ -38,6 +38,12 @@ const KNOWN_GAPS: &[KnownGap] = &[
         capability: Capabilities::BACK_PRESSURE,
         evidence: "sockets acknowledges every message and buffers it without bound (sock_rx_new_buffered_entry)",
     },
+    KnownGap {
+        backend: "sockets",
+        closed_in: None,
+        capability: Capabilities::FINAL_DEREGISTRATION,
+        evidence: "sockets checks a key once, and may use one TCP connection for each direction, so no fence follows a peer's write (sock_pe_process_rx_conn_msg)",
+    },
 ];
 
 pub(crate) fn known_gap(

@@ -134,6 +134,18 @@ fn rma_and_deregistration_can_be_awaited() {
 }
 
 #[test]
+fn a_users_own_deregistration_ends_no_other_future() {
+    on_every_backend(async |net| {
+        let (began, pause) = (net.transport().now(), Duration::from_millis(50));
+        for context in 0..4 {
+            net.transport().register(vec![0; 8].into(), Access::LOCAL).unwrap().deregister(context);
+        }
+        net.sleep(pause).await;
+        assert!(net.transport().now() - began >= pause);
+    });
+}
+
+#[test]
 fn the_boxed_layer_carries_bytes() {
     on_every_backend(async |net| {
         let network: Box<dyn MessageNetwork> = Box::new(Messages::new(net.clone(), 16));

@@ -18,6 +18,9 @@ bitflags::bitflags! {
         const REJECT_DATA = 1 << 4;
         /// A rejection without data is told apart from a port with no listener.
         const EMPTY_REJECT = 1 << 5;
+        /// `Deregistered` also waits for every RMA that had begun. Without this, one may finish after
+        /// the event, and the memory stays mapped until the channels of that time have closed.
+        const FINAL_DEREGISTRATION = 1 << 6;
     }
 }
 

@@ -33,7 +33,12 @@ impl Family {
     pub(super) fn quirks(self) -> Quirks {
         match self {
             Self::Tcp => Quirks::HEAD_OF_LINE_BLOCKING | Quirks::RMA_OUTLIVES_REGION,
-            Self::Sockets => Quirks::MESSAGES_OUTLIVE_SHUTDOWN | Quirks::RMA_OUTLIVES_REGION,
+            // Each direction may have a TCP connection of its own, and a fence takes only one.
+            Self::Sockets => {
+                Quirks::MESSAGES_OUTLIVE_SHUTDOWN
+                    | Quirks::RMA_OUTLIVES_REGION
+                    | Quirks::RMA_OUTLIVES_FENCE
+            }
             Self::Verbs => Quirks::empty(),
             Self::Other => Quirks::RMA_OUTLIVES_REGION,
         }

@@ -1,8 +1,10 @@
 //! Listening, and answering requests.
 
 use std::collections::BTreeMap;
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::io::Read;
+use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
+use std::time::Duration;
 
 use evfab_api::provider::{ControlEvent, errno};
 use evfab_api::{Address, Call, Error, ErrorKind, HandleId, RawError, SetupError, Step};
@@ -14,9 +16,11 @@ use crate::host;
 
 /// Bounds the clearing up of a listener that strangers keep connecting to.
 const CLOSING_ROUNDS: usize = 4096;
+const LONGEST_CALL: Duration = Duration::from_secs(1);
 
 pub(super) struct Listener {
     id: HandleId,
+    address: SocketAddr,
     pub(super) endpoint: PassiveEndpoint,
     watch: Option<usize>,
     requests: BTreeMap<u64, RawRequest>,
@@ -45,6 +49,21 @@ impl Listener {
                 Ok(None) | Err(_) => return,
             }
         }
+    }
+}
+
+/// sockets sends rejections from the listener's thread, which closing stops with its work undone.
+/// That thread also hangs up on a caller who says nothing, and looks for rejections in between. So
+/// after two such calls, every earlier rejection has left.
+fn await_rejections(listener: SocketAddr) {
+    let call = || {
+        let mut stream = TcpStream::connect_timeout(&listener, LONGEST_CALL)?;
+        stream.shutdown(Shutdown::Write)?;
+        stream.set_read_timeout(Some(LONGEST_CALL))?;
+        stream.read(&mut [0])
+    };
+    if let Err(error) = call().and_then(|_| call()) {
+        tracing::debug!(%error, "a rejection may not have left");
     }
 }
 
@@ -77,18 +96,27 @@ impl LibfabricProvider {
         let endpoint =
             PassiveEndpoint::open(fabric, fabric.info.with_addresses(Some(address), None)?)?;
         let address = endpoint.listen()?;
+        if self.family == Family::Tcp {
+            host::bound_handshakes(endpoint.queue.wait_fd());
+        }
         let watch = self
             .family
             .has_wait_fd()
             .then(|| watch(&self.sleeper, endpoint.queue.wait_fd()))
             .transpose()?;
-        self.listeners.push(Listener { id, endpoint, watch, requests: BTreeMap::new() });
+        self.listeners.push(Listener { id, address, endpoint, watch, requests: BTreeMap::new() });
         Ok(address)
     }
 
     pub(super) fn stop_listener(&mut self, id: HandleId) {
         for mut listener in self.listeners.extract_if(.., |listener| listener.id == id) {
-            listener.turn_everyone_away(self.family);
+            // The first round brings the requests that are on their way into the queue.
+            for _ in 0..2 {
+                listener.turn_everyone_away(self.family);
+                if self.family == Family::Sockets {
+                    await_rejections(listener.address);
+                }
+            }
             listener.watch.into_iter().for_each(|key| self.sleeper.unwatch(key));
         }
     }

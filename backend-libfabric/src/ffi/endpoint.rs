@@ -5,11 +5,12 @@ use std::net::SocketAddr;
 use std::ptr;
 use std::sync::Arc;
 
-use evfab_api::provider::{RemoteAddress, Segment, SendMode};
+use evfab_api::provider::{RemoteAddress, Segment, SendMode, errno};
 use evfab_api::{Call, Parts, RawError};
 use libfabric_sys::*;
 use socket2::SockAddr;
 
+use super::listener::MAX_DATA;
 use super::object::{Object, ObjectId};
 use super::{Completions, EventQueue, Info, RawRequest, check, guarded};
 
@@ -134,6 +135,9 @@ impl Endpoint {
         data: &[u8],
         closing_frees_request: bool,
     ) -> Result<Self, (RawError, Option<RawRequest>)> {
+        if data.len() > MAX_DATA {
+            return Err((RawError::of_call(Call::Accept, errno::EINVAL), Some(request)));
+        }
         let RawRequest { info, listener } = request;
         let endpoint = Self::open(completions, events, info)
             .map_err(|(raw, info)| (raw, Some(RawRequest { info, listener })))?;

@@ -12,8 +12,8 @@ use super::info::socket_addr;
 use super::object::{Object, ObjectId};
 use super::{EventQueue, Fabric, Info, guarded};
 
-/// No provider takes more connect data, and two of them copy reject data without checking.
-const MAX_DATA: usize = 256;
+/// No provider takes more connect data, and some copy accept or reject data without checking.
+pub(super) const MAX_DATA: usize = 256;
 
 /// A connection request that has not been answered. It is answered at most once, by value.
 pub(crate) struct RawRequest {

@@ -24,15 +24,15 @@ const WEAKNESSES: &[Weakness] = &[
         remedy: "With hundreds of peers, use libfabric 1.22 or later",
     },
     Weakness {
-        provider: "tcp",
+        provider: "verbs",
         absent_from: Some((1, 22)),
-        finding: "blocks the thread if a stranger sends the header of a handshake and then stalls",
-        remedy: "Keep the port behind a firewall, or use libfabric 1.22 or later",
+        finding: "leaks a connection id with each request that is rejected",
+        remedy: "If a listener rejects many, use libfabric 1.22 or later",
     },
     Weakness {
         provider: "sockets",
         absent_from: None,
-        finding: "is deprecated and slow, cannot wake a sleeper, and buffers unreceived messages without bound",
+        finding: "is deprecated and slow, cannot wake a sleeper, buffers unreceived messages without bound, and lets one frozen peer stall all channels",
         remedy: "Use tcp",
     },
     Weakness {

@@ -236,6 +236,30 @@ pub(super) fn a_shared_pool_keeps_a_buffer_for_a_late_channel() -> Case {
     )
 }
 
+pub(super) fn a_shared_pool_waits_behind_a_full_queue_of_own_receives() -> Case {
+    Case::new(
+        4,
+        async |side| {
+            let channel = side.channel().await?;
+            side.meet().await?;
+            side.send_all(&channel, &[300; 3]).await
+        },
+        async |side| {
+            let channel = side.channel().await?;
+            post_all(&channel, &side.pool(1, 300)?)?;
+            channel.receive_from(&ReceivePool::new(side.pool(1, 300)?, 1)?)?;
+            // Longer than a provider may answer "try again".
+            side.idle(Duration::from_secs(6)).await?;
+            side.meet().await?;
+            for number in 0..3 {
+                side.expect_message(&channel, number, 300).await?;
+            }
+            Ok(())
+        },
+    )
+    .with_options(TransportOptions::new().receive_depth(1))
+}
+
 pub(super) fn a_buffer_that_returns_to_an_empty_pool_is_lent_again() -> Case {
     Case::new(
         15,

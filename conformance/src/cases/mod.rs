@@ -108,6 +108,7 @@ macro_rules! with_cases {
             a_notification_uses_up_no_receive
             a_write_after_deregistration_fails_and_changes_nothing
             memory_is_still_once_deregistered_in_the_middle_of_a_write
+            memory_is_still_once_deregistered_with_traffic_both_ways
             deregistration_waits_for_buffers_and_returns_the_memory
             large_reads_and_writes_finish_while_both_ends_sleep
             an_undeclared_capability_is_unsupported
@@ -118,6 +119,7 @@ macro_rules! with_cases {
             the_cap_on_regions_is_named_and_frees_up
             a_shared_pool_serves_every_channel_in_order
             a_shared_pool_keeps_a_buffer_for_a_late_channel
+            a_shared_pool_waits_behind_a_full_queue_of_own_receives
             a_buffer_that_returns_to_an_empty_pool_is_lent_again
             handles_drop_in_any_order_with_work_in_flight
             handles_that_outlive_their_transport_refuse_work

@@ -1,5 +1,7 @@
 //! Lines 9, 10 and 11: RMA, its notifications, and what deregistration guarantees.
 
+use std::rc::Rc;
+
 use super::messages::{edge_lengths, largest};
 use super::*;
 
@@ -293,11 +295,24 @@ pub(super) fn a_write_after_deregistration_fails_and_changes_nothing() -> Case {
     )
 }
 
-pub(super) fn memory_is_still_once_deregistered_in_the_middle_of_a_write() -> Case {
+/// Some providers connect each direction on its own if both ends send before they poll.
+async fn open(side: &mut Side, both_send_first: bool) -> Verdict<Rc<BoxChannel>> {
+    let channel = side.channel().await?;
+    if both_send_first {
+        side.meet_frozen().await?;
+        post_all(&channel, &side.pool(1, KIB)?)?;
+        channel.send(message(&side.pool(1, KIB)?, 0, KIB)?, 0)?;
+        side.meet_frozen().await?;
+        side.expect_message(&channel, 0, KIB).await?;
+    }
+    Ok(channel)
+}
+
+fn deregister_in_the_middle_of_a_write(both_send_first: bool) -> Case {
     rma_case(
         11,
-        async |side| {
-            let (channel, handle) = (side.channel().await?, side.hear_handle().await?);
+        async move |side| {
+            let (channel, handle) = (open(side, both_send_first).await?, side.hear_handle().await?);
             channel.write(one_part(side, 1, largest(side))?, &handle, 0, None, 0)?;
             // With this side frozen, a software provider cannot finish the write.
             side.poll()?;
@@ -308,8 +323,8 @@ pub(super) fn memory_is_still_once_deregistered_in_the_middle_of_a_write() -> Ca
             side.tell(succeeded);
             Ok(())
         },
-        async |side| {
-            side.channel().await?;
+        async move |side| {
+            open(side, both_send_first).await?;
             let (memory, mut region) = side.expose(vec![0; largest(side)], Access::REMOTE_WRITE)?;
             side.meet().await?;
             side.idle(A_WHILE / 10).await?;
@@ -328,6 +343,14 @@ pub(super) fn memory_is_still_once_deregistered_in_the_middle_of_a_write() -> Ca
         },
     )
     .slow()
+}
+
+pub(super) fn memory_is_still_once_deregistered_in_the_middle_of_a_write() -> Case {
+    deregister_in_the_middle_of_a_write(false)
+}
+
+pub(super) fn memory_is_still_once_deregistered_with_traffic_both_ways() -> Case {
+    deregister_in_the_middle_of_a_write(true).needing(Capabilities::FINAL_DEREGISTRATION)
 }
 
 pub(super) fn deregistration_waits_for_buffers_and_returns_the_memory() -> Case {

@@ -12,6 +12,12 @@ use crate::{Buffer, Error, Event, EventKind, HandleId, Request, Time, Transport}
 
 /// The token of an operation that no future waits for.
 pub(super) const NO_TICKET: u64 = 0;
+/// The upper half of every ticket's number, so that a user's own context is not taken for one.
+const TICKET_MARK: u64 = 0xe7fa_b71c << 32;
+
+fn ticket_key(number: u64) -> usize {
+    (number ^ TICKET_MARK) as usize
+}
 
 /// The tasks that wait for one thing.
 #[derive(Default)]
@@ -136,7 +142,7 @@ impl State {
             _ => NO_TICKET,
         };
         if ticket != NO_TICKET {
-            return self.fulfil(ticket as usize - 1, event.kind, woken);
+            return self.fulfil(ticket_key(ticket), event.kind, woken);
         }
         let key = event.context as usize;
         let acceptor = self.acceptors.get_mut(key).filter(|slot| slot.id == event.source);
@@ -148,6 +154,7 @@ impl State {
                 slot.requests.waiters.move_to(woken);
             }
             (EventKind::Request(_) | EventKind::AcceptorFailed(_), None) => {}
+            _ if event.source == HandleId::TRANSPORT => {}
             (kind, _) => self.update_channel(key, kind, woken),
         }
     }
@@ -193,12 +200,12 @@ impl State {
 
     /// Reserves a slot for one event, and returns the token that leads to it.
     pub(super) fn new_ticket(&mut self) -> u64 {
-        self.tickets.insert(TicketSlot::Waiting(None)) as u64 + 1
+        self.tickets.insert(TicketSlot::Waiting(None)) as u64 | TICKET_MARK
     }
 
     /// Takes the event, which frees the slot.
     pub(super) fn poll_ticket(&mut self, number: u64, cx: &Context<'_>) -> Poll<EventKind> {
-        let key = number as usize - 1;
+        let key = ticket_key(number);
         if let TicketSlot::Waiting(waker) = &mut self.tickets[key] {
             match waker {
                 Some(waker) => waker.clone_from(cx.waker()),
@@ -214,7 +221,7 @@ impl State {
 
     /// Gives up a slot. If its event is still `expected`, the slot stays until that comes.
     pub(super) fn abandon_ticket(&mut self, number: u64, expected: bool) {
-        let key = number as usize - 1;
+        let key = ticket_key(number);
         match self.tickets[key] {
             TicketSlot::Waiting(_) if expected => self.tickets[key] = TicketSlot::Abandoned,
             _ => drop(self.tickets.remove(key)),

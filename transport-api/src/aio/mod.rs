@@ -117,7 +117,7 @@ impl<T: Transport> AsyncTransport<T> {
     }
 
     /// Ends a registration, and waits until no peer can touch the memory. See
-    /// [`MemoryRegion::deregister`].
+    /// [`MemoryRegion::deregister`], which must not have been called on `region` before.
     ///
     /// Cancel safety: once polled, the deregistration goes on without the future.
     pub async fn deregister(&self, mut region: T::Region) -> Option<Memory> {

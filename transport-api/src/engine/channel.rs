@@ -6,7 +6,7 @@ use super::connecting::Dial;
 use super::lending::Loan;
 use super::queue::OpQueue;
 use crate::error::cause;
-use crate::{Counters, Error, HandleId, Queue, Step, TimerId};
+use crate::{Counters, Error, HandleId, Queue, SharedMemory, Step, TimerId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Phase {
@@ -67,6 +67,8 @@ pub(super) struct ChannelState {
     pub(super) retry: Option<TimerId>,
     pub(super) stall: Stall,
     pub(super) fences: Fences,
+    /// Deregistered memory on which an RMA may go on for as long as the endpoint exists.
+    pub(super) kept_mapped: Vec<SharedMemory>,
     pub(super) peeking: bool,
     /// `messages_received` when a peek last found a message.
     pub(super) peeked_at: Option<u64>,
@@ -97,6 +99,7 @@ impl ChannelState {
             retry: None,
             stall: Stall::default(),
             fences: Fences::default(),
+            kept_mapped: Vec::new(),
             peeking: false,
             peeked_at: None,
             discarding: false,
@@ -110,6 +113,24 @@ impl ChannelState {
             Queue::Send => &mut self.sends,
             Queue::Receive => &mut self.receives,
         }
+    }
+
+    /// Whether a completion calls for nothing but its event.
+    #[inline]
+    pub(super) fn is_quiet(&self) -> bool {
+        self.phase == Phase::Open && !self.needs_tending
+    }
+
+    #[inline]
+    pub(super) fn count_sent(&mut self, len: usize) {
+        self.counters.messages_sent += 1;
+        self.counters.bytes_sent += len as u64;
+    }
+
+    #[inline]
+    pub(super) fn count_received(&mut self, len: usize) {
+        self.counters.messages_received += 1;
+        self.counters.bytes_received += len as u64;
     }
 
     /// Whether it has been connected and still has its endpoint.
@@ -155,5 +176,6 @@ impl ChannelState {
     pub(super) fn leak_operations(&mut self) {
         self.sends.leak();
         self.receives.leak();
+        self.kept_mapped.drain(..).for_each(std::mem::forget);
     }
 }

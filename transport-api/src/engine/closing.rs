@@ -224,8 +224,13 @@ impl<P: Provider> Core<P> {
         {
             tracing::error!(channel = ?channel.id, %raw, "cannot close an endpoint; leaking its buffers");
             channel.endpoint_lost = true;
+            channel.kept_mapped.drain(..).for_each(std::mem::forget);
             self.regions.never_free_shared_memory();
         }
+        // No region needs to wait for this endpoint any more.
+        channel.kept_mapped.clear();
+        channel.fences.wanted = channel.fences.done;
+        self.chores = true;
     }
 
     /// Gives back the buffers of the channels that were torn down, and then emits `Closed`.

@@ -5,7 +5,7 @@ use super::channel::Phase;
 use super::queue::{Load, Op, Outcome};
 use crate::error::cause;
 use crate::provider::{Entry, OpId, Polled, Provider, errno};
-use crate::{Error, ErrorKind, Event, EventKind, HandleId, Queue, RawError, Step};
+use crate::{Completion, Error, ErrorKind, Event, EventKind, HandleId, Queue, RawError, Step};
 
 impl<P: Provider> Core<P> {
     /// Reads the completion queue once, and returns whether it had anything.
@@ -27,11 +27,43 @@ impl<P: Provider> Core<P> {
     fn process_batch(&mut self) {
         for position in 0..self.batch.len() {
             match self.batch[position] {
-                Entry::Done { op, len } => self.on_op_ended(op, Outcome::Done(len)),
+                Entry::Done { op, len } => {
+                    if self.complete_oldest(op, len).is_none() {
+                        self.on_op_ended(op, Outcome::Done(len));
+                    }
+                }
                 Entry::Notification { value, consumed } => self.on_notification(value, consumed),
             }
         }
         self.batch.clear();
+    }
+
+    /// The usual case in one piece: the oldest operation of a quiet channel has ended, and holds
+    /// a plain buffer. `None` leaves everything to `on_op_ended`.
+    #[inline(always)]
+    fn complete_oldest(&mut self, id: OpId, len: usize) -> Option<()> {
+        let (index, queue) = (id.channel_index(), id.queue()?);
+        let channel = self
+            .channels
+            .get_mut(index)
+            .filter(|channel| id.belongs_to(channel.id) && channel.is_quiet())?;
+        let received = if queue == Queue::Receive { len } else { 0 };
+        let (mut buffer, token, charge) = channel.queue(queue).pop_buffer(id, received)?;
+        let kind = if queue == Queue::Receive {
+            buffer.set_len(len);
+            channel.count_received(len);
+            EventKind::Received(Completion::new(buffer, token, Ok(())))
+        } else {
+            channel.count_sent(buffer.contents().len);
+            EventKind::Sent(Completion::new(buffer, token, Ok(())))
+        };
+        self.events.push(Event::new(channel.id, channel.context, kind));
+        let more = channel.queue(queue).is_ready();
+        self.refund(queue, charge.into());
+        if more {
+            self.deliver(index, queue);
+        }
+        Some(())
     }
 
     #[inline(never)]
@@ -49,7 +81,7 @@ impl<P: Provider> Core<P> {
         self.channels.get(index).filter(|channel| op.belongs_to(channel.id)).map(|_| index)
     }
 
-    #[inline]
+    #[inline(never)]
     fn on_op_ended(&mut self, id: OpId, outcome: Outcome) {
         let Some(index) = self.channel_of(id) else { return };
         let Some(queue) = id.queue() else { return self.on_housekeeping(index, id, Ok(())) };
@@ -86,7 +118,7 @@ impl<P: Provider> Core<P> {
     }
 
     /// Emits the operations at the head of a queue that have an outcome.
-    #[inline]
+    #[inline(never)]
     fn deliver(&mut self, index: usize, queue: Queue) {
         loop {
             let channel = &mut self.channels[index];
@@ -136,19 +168,14 @@ impl<P: Provider> Core<P> {
             self.on_loan_returned(index);
         }
         let channel = &mut self.channels[index];
-        let counters = &mut channel.counters;
         match (&load, queue) {
             (_, Queue::Receive) => {
                 load.set_received(received);
-                counters.messages_received += 1;
-                counters.bytes_received += received as u64;
+                channel.count_received(received);
             }
-            (Load::Write(_), _) => counters.bytes_written += load.len() as u64,
-            (Load::Read(_), _) => counters.bytes_read += load.len() as u64,
-            _ => {
-                counters.messages_sent += 1;
-                counters.bytes_sent += load.len() as u64;
-            }
+            (Load::Write(_), _) => channel.counters.bytes_written += load.len() as u64,
+            (Load::Read(_), _) => channel.counters.bytes_read += load.len() as u64,
+            _ => channel.count_sent(load.len()),
         }
         let kind = load.into_event(queue, token, Ok(()));
         self.events.push(Event::new(channel.id, channel.context, kind));

@@ -12,7 +12,7 @@ use std::time::Duration;
 use super::Core;
 use super::posting::Transfer;
 use super::timers::Purpose;
-use crate::provider::{Provider, SendMode, Sleeper};
+use crate::provider::{Provider, Quirks, SendMode, Sleeper};
 use crate::{
     AcceptOptions, Acceptor, Access, Address, Buffer, Capabilities, Channel, ConnectOptions,
     Connector, Counters, Error, Event, HandleId, Limits, Memory, Parts, ReceivePool, Refused,
@@ -71,6 +71,8 @@ impl<P: Provider> Engine<P> {
         let (mut info, sleeper) = (provider.info(), provider.sleeper());
         info.limits = lowest_limits(info.limits, options);
         info.capabilities.set(Capabilities::WAIT_FD, sleeper.fd().is_some());
+        let outlives = provider.quirks().contains(Quirks::RMA_OUTLIVES_FENCE);
+        info.capabilities.set(Capabilities::FINAL_DEREGISTRATION, !outlives);
         if !options.rma {
             info.capabilities.remove(Capabilities::RMA);
         }

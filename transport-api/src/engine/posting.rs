@@ -150,8 +150,7 @@ impl<P: Provider> Core<P> {
             channel.sends.push(Op { load, token, outcome: Outcome::Pending, charge });
         } else if channel.sends.is_empty() {
             channel.injected += 1;
-            channel.counters.messages_sent += 1;
-            channel.counters.bytes_sent += message.len as u64;
+            channel.count_sent(message.len);
             let sent = EventKind::Sent(Completion::new(buffer, token, Ok(())));
             self.events.push(Event::new(channel.id, channel.context, sent));
         } else {
@@ -308,7 +307,10 @@ impl<P: Provider> Core<P> {
     #[inline]
     pub(super) fn post_held_receives(&mut self, index: usize) {
         let channel = &mut self.channels[index];
-        while channel.receives_held > 0 && channel.is_live() {
+        // A lent buffer can be one more than the depth, and then waits for a completion.
+        let beyond_depth = channel.receives.len().saturating_sub(self.limits.receive_depth);
+        channel.needs_tending |= beyond_depth > 0;
+        while channel.receives_held > beyond_depth && channel.is_live() {
             let (sequence, op) = channel.receives.nth_newest(channel.receives_held);
             let id = OpId::new(channel.id, Some(Queue::Receive), sequence);
             // SAFETY: facts 1 to 3 above.

@@ -154,6 +154,23 @@ impl OpQueue {
         Some(op)
     }
 
+    /// Takes the buffer, token and charge of `op`, if it is the oldest, is pending, and has a plain
+    /// buffer with room for `len` bytes.
+    #[inline(always)]
+    pub(super) fn pop_buffer(&mut self, op: OpId, len: usize) -> Option<(Buffer, u64, u8)> {
+        let fits = matches!(
+            self.ops.front()?,
+            Op { load: Load::Buffer(buffer), outcome: Outcome::Pending, .. } if len <= buffer.capacity()
+        );
+        if !fits || self.position(op) != 0 {
+            return None;
+        }
+        match self.pop()? {
+            Op { load: Load::Buffer(buffer), token, charge, .. } => Some((buffer, token, charge)),
+            _ => unreachable!("it was a buffer a moment ago"),
+        }
+    }
+
     /// Whether the oldest operation has an outcome.
     #[inline]
     pub(super) fn is_ready(&self) -> bool {

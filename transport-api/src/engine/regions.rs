@@ -168,23 +168,25 @@ impl<P: Provider> Core<P> {
         let Record { id, exposed, .. } = self.regions.live.remove(key);
         // SAFETY: the letter is sent when the last buffer and slice of the region are gone.
         unsafe { self.deregister(id) };
-        let mut fence = 0;
-        if exposed.is_some() && self.quirks.contains(Quirks::RMA_OUTLIVES_REGION) {
-            fence = self.fence_every_channel();
-        }
+        let at_risk =
+            exposed.as_ref().filter(|_| self.quirks.contains(Quirks::RMA_OUTLIVES_REGION));
+        let fence = at_risk.map_or(0, |memory| self.fence_every_channel(memory));
         self.regions.retiring.push(Retiring { fence, exposed, released });
         self.chores = true;
         self.stir();
     }
 
-    /// A fence's acknowledgement follows whatever transfer the peer had begun.
-    fn fence_every_channel(&mut self) -> u64 {
-        // A peer can be writing on a channel that the engine has not seen connect yet.
-        self.read_control();
+    /// A fence's acknowledgement follows whatever transfer the peer had begun. That includes
+    /// channels that the engine has not seen connect yet.
+    fn fence_every_channel(&mut self, exposed: &SharedMemory) -> u64 {
         self.last_fence += 1;
-        let live = self.channels.iter().filter(|(_, channel)| channel.is_live());
-        for index in live.map(|(index, _)| index).collect::<Vec<_>>() {
-            self.channels[index].fences.wanted = self.last_fence;
+        let reachable = self.channels.iter().filter(|(_, channel)| channel.has_endpoint);
+        for index in reachable.map(|(index, _)| index).collect::<Vec<_>>() {
+            let channel = &mut self.channels[index];
+            channel.fences.wanted = self.last_fence;
+            if self.quirks.contains(Quirks::RMA_OUTLIVES_FENCE) {
+                channel.kept_mapped.push(exposed.clone());
+            }
             self.tend(index);
         }
         self.last_fence
@@ -197,7 +199,7 @@ impl<P: Provider> Core<P> {
         }
         let unfenced = self.channels.iter().filter_map(|(_, channel)| {
             let fences = &channel.fences;
-            (channel.is_live() && fences.wanted > fences.done).then_some(fences.done)
+            (channel.has_endpoint && fences.wanted > fences.done).then_some(fences.done)
         });
         let fenced = unfenced.min().unwrap_or(u64::MAX);
         let retired: Vec<_> = self.regions.retiring.extract_if(.., |r| r.fence <= fenced).collect();

@@ -26,12 +26,16 @@ use mockall::mock;
 use crate::aio::ConnectError;
 use crate::aio::boxed::{MessageAcceptor, MessageChannel, MessageNetwork};
 use crate::provider::{Armed, Sleep, Sleeper};
+
+#[allow(unsafe_code)]
+mod provider;
 use crate::{
     AcceptOptions, Acceptor, Access, Address, Buffer, Channel, Completion, ConnectOptions,
     Connector, Counters, Error, Event, EventKind, HandleId, Memory, MemoryRegion, Parts, Pool,
     ReceivePool, Refused, Region, RemoteHandle, Request, SetupError, SharedMemory, Slice, Time,
     TimerId, Transport, TransportCounters, TransportInfo,
 };
+pub use provider::MockProvider;
 
 /// A pool on the heap, which no real transport accepts.
 ///

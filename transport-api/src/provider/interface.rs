@@ -18,6 +18,8 @@ bitflags::bitflags! {
         const HEAD_OF_LINE_BLOCKING = 1 << 1;
         /// Deregistering does not stop an RMA that has begun.
         const RMA_OUTLIVES_REGION = 1 << 2;
+        /// Nor does a fence wait for such an RMA; only closing the endpoint ends it.
+        const RMA_OUTLIVES_FENCE = 1 << 3;
     }
 }
 
@@ -39,7 +41,8 @@ const NOT_IMPLEMENTED: RawError = RawError::of_call(Call::Recv, errno::ENOSYS);
 ///   read. No operation completes twice.
 /// - Other registered memory is accessed only on behalf of a peer, within the region's remote
 ///   rights, and not after [`deregister`](Self::deregister) has succeeded. With
-///   [`Quirks::RMA_OUTLIVES_REGION`], not after a later fence or close on every endpoint.
+///   [`Quirks::RMA_OUTLIVES_REGION`], not after a later fence or close on every endpoint; with
+///   [`Quirks::RMA_OUTLIVES_FENCE`] too, not after those endpoints have closed.
 pub unsafe trait Provider: 'static {
     /// The backend, its limits and its capabilities.
     fn info(&self) -> TransportInfo;

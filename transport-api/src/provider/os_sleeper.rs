@@ -66,8 +66,8 @@ struct Watcher {
 }
 
 impl Watcher {
-    fn start(epoll: &OwnedFd) -> io::Result<Self> {
-        let (epoll, waker) = (epoll.try_clone()?, Arc::new(Mutex::new(None::<Waker>)));
+    fn start(epoll: Arc<OwnedFd>) -> io::Result<Self> {
+        let waker = Arc::new(Mutex::new(None::<Waker>));
         let (orders, inbox) = mpsc::channel();
         let slot = waker.clone();
         let thread = thread::Builder::new().name("evfab-wait".into()).spawn(move || {
@@ -99,7 +99,7 @@ fn read_clock(clock: ClockId) -> Time {
 /// The [`Sleeper`] for providers whose queues have descriptors, on the monotonic clock.
 #[derive(Debug)]
 pub struct OsSleeper {
-    epoll: OwnedFd,
+    epoll: Arc<OwnedFd>,
     bell: Arc<Bell>,
     timer: OwnedFd,
     timer_due: Cell<Time>,
@@ -118,7 +118,7 @@ impl OsSleeper {
         epoll::add(&epoll, &bell, EventData::new_u64(BELL), EventFlags::IN)?;
         epoll::add(&epoll, &timer, EventData::new_u64(TIMER), EventFlags::IN)?;
         Ok(Self {
-            epoll,
+            epoll: Arc::new(epoll),
             bell: Arc::new(Bell { state: AtomicU8::new(AWAKE), fd: bell }),
             timer,
             timer_due: Cell::new(Time::NEVER),
@@ -235,7 +235,7 @@ impl Sleeper for OsSleeper {
 
     fn notify(&self, waker: &Waker) {
         let started = self.watcher.get_or_init(|| {
-            Watcher::start(&self.epoll)
+            Watcher::start(self.epoll.clone())
                 .inspect_err(
                     |error| tracing::warn!(%error, "no thread to wait on; polling instead"),
                 )
