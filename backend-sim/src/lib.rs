@@ -6,7 +6,9 @@
 //!
 //! - [`Simulation`] is one run, and a [`Node`] opens transports and runs tasks in it.
 //! - A [`Fault`] is scripted or drawn by [`Chaos`]. A [`Plan`] records and replays a run's faults.
+//! - A [`Campaign`] runs a test over many seeds, and shrinks a failure to the fewest faults.
 
+mod campaign;
 mod chaos;
 #[allow(unsafe_code)]
 mod dma;
@@ -24,6 +26,7 @@ mod sleeper;
 mod timeline;
 mod world;
 
+pub use campaign::{BadSeeds, Campaign, Failure, Run, Summary, parse_seeds};
 pub use chaos::Chaos;
 pub use executor::{Task, next_events};
 pub use fault::{Fault, FaultKind, RegistrationCause};
@@ -40,6 +43,12 @@ pub type SimTransport = evfab_api::provider::Engine<SimProvider>;
 /// Locks a mutex whose data stays valid when a holder panics.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// Adds a word to a hash that is the same on every machine and in every build.
+#[inline]
+fn mix(hash: u64, word: u64) -> u64 {
+    (hash.rotate_left(23) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
 /// Saturates, as [`Time`](evfab_api::Time) does.

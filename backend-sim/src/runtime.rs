@@ -131,6 +131,7 @@ impl Runtime {
         }
     }
 
+    #[track_caller]
     fn fail(&self, what: &str, why: &str) -> ! {
         let world = self.world.borrow();
         let tasks = self.executor.tasks().into_iter().map(|(host, place)| match host {

@@ -190,6 +190,21 @@ impl Simulation {
         self.world().check_fault_names()
     }
 
+    pub(crate) fn stray_fault(&self) -> Option<Fault> {
+        self.world().stray_fault().map(|(fault, _)| fault.clone())
+    }
+
+    /// For the end of a test, after [`stop`](Self::stop).
+    ///
+    /// # Panics
+    ///
+    /// If a transport, buffer, pool or region still exists. The message names its node.
+    #[track_caller]
+    pub fn assert_no_leaks(&self) {
+        let leaks = self.world().describe_leaks();
+        assert!(leaks.is_empty(), "leak at the end of the run:{leaks}");
+    }
+
     /// The seed, the profile and the faults that have struck: all that [`replay`](Self::replay)
     /// needs to run the same code in the same way.
     pub fn plan(&self) -> Plan {

@@ -23,7 +23,7 @@ use crate::dma::Spans;
 
 /// A stream brings a write of this size in two parts, with this pause.
 const SPLIT_WRITES_FROM: usize = 1024;
-const WRITE_PAUSE: Duration = Duration::from_micros(5);
+const WRITE_PAUSE: Duration = Duration::from_micros(10);
 /// Bounds the memory that is kept for copies to come.
 const MAX_SPARES: usize = 1024;
 const LARGEST_SPARE: usize = 256 << 10;

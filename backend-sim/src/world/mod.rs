@@ -78,6 +78,7 @@ pub(crate) struct World {
     /// Armed sleepers that wait for a time, naps aside.
     timed_sleepers: usize,
     spare_bytes: Vec<Vec<u8>>,
+    witnesses: Vec<regions::Witness>,
     last_serial: u64,
 }
 
@@ -106,6 +107,7 @@ impl World {
             alarms: BTreeSet::new(),
             timed_sleepers: 0,
             spare_bytes: Vec::new(),
+            witnesses: Vec::new(),
             last_serial: 0,
         }
     }
@@ -138,7 +140,7 @@ impl World {
     #[inline]
     fn witness(&mut self, place: usize, what: u64) {
         for word in [self.now.as_nanos(), place as u64, what] {
-            self.hash = (self.hash.rotate_left(23) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            self.hash = crate::mix(self.hash, word);
         }
     }
 

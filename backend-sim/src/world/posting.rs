@@ -85,7 +85,8 @@ impl World {
         match (endpoint.stage, op) {
             (Stage::Open, _) => {}
             (Stage::Failed, Some(op)) => {
-                self.enqueue(process, Completion::Failed(op, self.profile.flushed()));
+                let raw = self.profile.raw((errno::ECANCELED, 5), (errno::ENOTCONN, 0));
+                self.enqueue(process, Completion::Failed(op, raw));
                 return Ok(());
             }
             _ => {

@@ -1,7 +1,9 @@
 //! Registered memory, its keys and the memlock budget.
 
+use std::sync::{Arc, Weak};
+
 use evfab_api::provider::{Registered, RegistrationFailure, RemoteAddress, Segment, errno};
-use evfab_api::{Access, Call, RawError};
+use evfab_api::{Access, Call, RawError, Time};
 
 use super::World;
 use crate::RegistrationCause;
@@ -15,6 +17,14 @@ pub(super) struct Region {
     memory: Segment,
     access: Access,
     base: u64,
+}
+
+/// Shows whether anything still refers to a region's memory.
+pub(super) struct Witness {
+    pub(super) alive: Weak<()>,
+    pub(super) host: usize,
+    pub(super) size: usize,
+    pub(super) time: Time,
 }
 
 fn pinned_size(len: usize) -> u64 {
@@ -80,6 +90,18 @@ impl World {
             RegistrationFailure::Other(_) => Ok(()),
             found => Err(found),
         }
+    }
+
+    #[allow(dead_code)]
+    pub(crate) fn leak_witness(&mut self, process: usize, id: usize) -> Option<Arc<()>> {
+        let state = &self.processes[process];
+        let (host, size) = (state.host, state.regions.get(&(id as u64))?.memory.len);
+        if self.witnesses.len() == self.witnesses.capacity() {
+            self.witnesses.retain(|witness| witness.alive.strong_count() > 0);
+        }
+        let token = Arc::new(());
+        self.witnesses.push(Witness { alive: Arc::downgrade(&token), host, size, time: self.now });
+        Some(token)
     }
 
     pub(crate) fn deregister(&mut self, process: usize, id: usize) {

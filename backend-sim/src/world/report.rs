@@ -2,7 +2,7 @@
 
 use super::World;
 use super::state::{Endpoint, Stage};
-use crate::PlanError;
+use crate::{Fault, PlanError};
 
 /// Lines of one kind in a report. A 500-node run has too many to read.
 const MAX_LINES: usize = 24;
@@ -60,16 +60,33 @@ impl World {
         format!("{}: channel {:?} to {} {state}{remark}", here.name, endpoint.channel, peer.name)
     }
 
-    pub(crate) fn check_fault_names(&self) -> Result<(), PlanError> {
-        for fault in self.script.unspent() {
+    /// A fault that names a node which does not exist, and that name.
+    pub(crate) fn stray_fault(&self) -> Option<(&Fault, &String)> {
+        self.script.unspent().find_map(|fault| {
             let mut names = std::iter::once(&fault.node).chain(&fault.peer);
-            if let Some(node) = names.find(|name| self.host_named(name).is_none()) {
-                let mut known: Vec<_> = self.hosts.iter().take(8).map(|host| &*host.name).collect();
-                known.extend((self.hosts.len() > known.len()).then_some("..."));
-                let (node, fault, known) = (node.clone(), fault.to_string(), known.join(", "));
-                return Err(PlanError::UnknownNode { node, fault, known });
-            }
-        }
-        Ok(())
+            Some((fault, names.find(|name| self.host_named(name).is_none())?))
+        })
+    }
+
+    pub(crate) fn check_fault_names(&self) -> Result<(), PlanError> {
+        let Some((fault, node)) = self.stray_fault() else { return Ok(()) };
+        let mut known: Vec<_> = self.hosts.iter().take(8).map(|host| &*host.name).collect();
+        known.extend((self.hosts.len() > known.len()).then_some("..."));
+        let (node, fault, known) = (node.clone(), fault.to_string(), known.join(", "));
+        Err(PlanError::UnknownNode { node, fault, known })
+    }
+
+    /// Empty if every transport is dropped, and all memory that was ever registered.
+    pub(crate) fn describe_leaks(&self) -> String {
+        let transports = self.processes.iter().map(|(_, process)| {
+            let name = &self.hosts[process.host].name;
+            format!("{name}: a transport, or a handle of one, was never dropped")
+        });
+        let kept = self.witnesses.iter().filter(|witness| witness.alive.strong_count() > 0);
+        let memory = kept.map(|witness| {
+            let (name, size, time) = (&self.hosts[witness.host].name, witness.size, witness.time);
+            format!("{name}: a buffer, pool or region of the {size} bytes registered at {time:?} was never dropped")
+        });
+        listing(transports.chain(memory))
     }
 }

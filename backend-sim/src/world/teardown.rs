@@ -13,7 +13,11 @@ impl World {
         self.set_stalled(id, false);
         let endpoint = &mut self.endpoints[id];
         endpoint.stage = Stage::Failed;
-        endpoint.inbox.clear();
+        if endpoint.inbox.drain(..).len() > 0 {
+            let sender = endpoint.peer.endpoint;
+            self.start_retrying(sender);
+        }
+        let endpoint = &mut self.endpoints[id];
         let receives = std::mem::take(&mut endpoint.receives).into_iter().map(|receive| receive.op);
         let process = endpoint.process;
         for op in std::mem::take(&mut endpoint.unanswered).into_iter().chain(receives) {
