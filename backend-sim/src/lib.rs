@@ -24,6 +24,7 @@ mod runtime;
 mod simulation;
 mod sleeper;
 mod timeline;
+pub mod torture;
 mod world;
 
 pub use campaign::{BadSeeds, Campaign, Failure, Run, Summary, parse_seeds};
