@@ -80,6 +80,10 @@ unsafe impl Provider for SimProvider {
         Ok(())
     }
 
+    fn leak_witness(&mut self, id: usize) -> Option<Box<dyn Send + Sync>> {
+        Some(Box::new(self.world().leak_witness(self.process, id)?))
+    }
+
     fn listen(&mut self, listener: HandleId, address: &Address) -> Result<SocketAddr, SetupError> {
         self.world().listen(self.process, listener, address)
     }

@@ -148,6 +148,8 @@ impl Actor {
                 self.check_nothing_is_held();
                 let next = (self.life.node + 1) % self.setup.nodes;
                 let handle = self.connect(model, next, Duration::from_millis(100), false);
+                // It never receives what its peer sends, which must not hold up its close.
+                handle.receives_wanted = 0;
                 (handle.sends_wanted, handle.closes_when_sent) = (40, true);
             }
         }

@@ -93,7 +93,8 @@ impl Actor {
             Phase::Storm => self.random.random_range(0..=6usize).saturating_sub(1),
             _ => 1,
         };
-        let handle = Handle { channel, sends_wanted: 0, receives_wanted, closes_when_sent: false };
+        let sends_wanted = usize::from(self.phase == Phase::Recover);
+        let handle = Handle { channel, sends_wanted, receives_wanted, closes_when_sent: false };
         self.handles.entry(end).or_insert(handle)
     }
 

@@ -18,7 +18,7 @@ use evfab_api::{Access, RawError};
 use super::World;
 use super::agenda::Action;
 use super::packet::{Body, HEADER_BYTES, Payload, Write};
-use super::state::{EndpointId, Stage};
+use super::state::{Completion, EndpointId, Stage};
 use crate::dma::Spans;
 
 /// A stream brings a write of this size in two parts, with this pause.
@@ -190,7 +190,7 @@ impl World {
         if let Some(value) = write.notification {
             let receives = &mut self.endpoints[id].receives;
             let consumed = uses_receive.then(|| receives.pop_front()).flatten().map(|r| r.op);
-            self.notify(process, Entry::Notification { value, consumed });
+            self.enqueue(process, Completion::Good(Entry::Notification { value, consumed }));
         }
         self.acknowledge(id, write.op);
         None

@@ -50,10 +50,6 @@ impl World {
         true
     }
 
-    pub(super) fn notify(&mut self, process: usize, entry: Entry) {
-        self.enqueue(process, Completion::Good(entry));
-    }
-
     pub(super) fn release_late(&mut self, process: usize, until: Time) {
         let Some(state) = self.processes.get_mut(process) else { return };
         let due: Vec<_> = state.late.extract_if(.., |(due, _)| *due <= until).collect();

@@ -92,7 +92,6 @@ impl World {
         }
     }
 
-    #[allow(dead_code)]
     pub(crate) fn leak_witness(&mut self, process: usize, id: usize) -> Option<Arc<()>> {
         let state = &self.processes[process];
         let (host, size) = (state.host, state.regions.get(&(id as u64))?.memory.len);

@@ -7,7 +7,7 @@ use evfab_api::prelude::*;
 use evfab_api::{ConnectOptions, ErrorKind, EventKind, Time};
 use evfab_sim::{Node, Profile, Simulation};
 
-const PORT: u16 = 7000;
+use crate::PORT;
 
 fn start_echo(node: &Node) {
     node.boot(|node| async move {
@@ -99,4 +99,16 @@ fn failures_to_connect_are_told_apart() {
             assert_eq!(failed.unwrap_err().error.kind(), kind, "{address} on {profile}");
         }
     }
+}
+
+#[test]
+fn another_thread_can_end_a_wait() {
+    let sim = Simulation::new(4);
+    sim.set_patience(Duration::from_secs(600));
+    let transport = sim.add_node("a").open();
+    let waker = transport.waker();
+    let thread = std::thread::spawn(move || waker.wake());
+    transport.wait(None);
+    thread.join().unwrap();
+    assert_eq!(sim.now(), Time::ZERO);
 }
