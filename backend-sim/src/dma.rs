@@ -37,6 +37,11 @@ impl Spans {
         self.lens.iter().map(|len| *len as usize).sum()
     }
 
+    #[inline]
+    pub(crate) fn prefetch(&self) {
+        prefetch(self.starts[0], 64);
+    }
+
     /// The address of a byte, and how many follow it in the same piece.
     fn locate(&self, mut offset: usize) -> Option<(*mut u8, usize)> {
         for (start, len) in self.starts.iter().zip(self.lens.map(|len| len as usize)) {
@@ -110,4 +115,21 @@ unsafe fn copy(from: *mut u8, to: *mut u8, len: usize) {
             AtomicU8::from_ptr(to.add(offset)).store(byte, Relaxed);
         }
     }
+}
+
+/// Hints that `len` bytes will be used soon. Any address will do.
+#[inline]
+pub(crate) fn prefetch(start: *const u8, len: usize) {
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    for offset in (0..len).step_by(64).chain([len.saturating_sub(1)]) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: every x86-64 has the instruction, and it accesses nothing.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(offset).cast()) };
+    }
+    let _ = (start, len);
+}
+
+#[inline]
+pub(crate) fn prefetch_value<T>(value: &T) {
+    prefetch(std::ptr::from_ref(value).cast(), size_of::<T>());
 }

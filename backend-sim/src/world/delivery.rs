@@ -24,9 +24,6 @@ use crate::dma::Spans;
 /// A stream brings a write of this size in two parts, with this pause.
 const SPLIT_WRITES_FROM: usize = 1024;
 const WRITE_PAUSE: Duration = Duration::from_micros(10);
-/// Bounds the memory that is kept for copies to come.
-const MAX_SPARES: usize = 1024;
-const LARGEST_SPARE: usize = 256 << 10;
 
 impl World {
     pub(super) fn take_in(&mut self, id: EndpointId, body: Body) {
@@ -62,6 +59,7 @@ impl World {
 
     pub(super) fn read_streams(&mut self, process: usize) {
         while let Some(id) = self.processes[process].readable.pop_front() {
+            self.warm_streams(process);
             if let Some(endpoint) = self.endpoints.get_mut(id) {
                 endpoint.readable = false;
                 self.read_inbox(id);
@@ -153,9 +151,7 @@ impl World {
             if let Some(sender) = self.endpoints.get_mut(sender) {
                 sender.buffered = (sender.buffered.0 - 1, sender.buffered.1 - HEADER_BYTES - len);
             }
-            if self.spare_bytes.len() < MAX_SPARES && bytes.capacity() <= LARGEST_SPARE {
-                self.spare_bytes.push(bytes);
-            }
+            self.spares.give_back(bytes);
         }
         if self.complete(id, receive.op, len)
             && let Some(op) = op

@@ -17,6 +17,7 @@ mod report;
 mod sleepers;
 mod state;
 mod teardown;
+mod warming;
 mod wire;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -35,6 +36,7 @@ pub(crate) use self::sleepers::Bell;
 
 use self::agenda::{Action, Agenda};
 use self::faults::Script;
+use self::packet::Spares;
 use self::sleepers::SleeperState;
 use self::state::{Endpoints, Host, Process};
 use self::wire::Outages;
@@ -77,7 +79,7 @@ pub(crate) struct World {
     alarms: BTreeSet<(Time, usize)>,
     /// Armed sleepers that wait for a time, naps aside.
     timed_sleepers: usize,
-    spare_bytes: Vec<Vec<u8>>,
+    spares: Spares,
     witnesses: Vec<regions::Witness>,
     last_serial: u64,
 }
@@ -106,7 +108,7 @@ impl World {
             sleepers: Slab::new(),
             alarms: BTreeSet::new(),
             timed_sleepers: 0,
-            spare_bytes: Vec::new(),
+            spares: Spares::default(),
             witnesses: Vec::new(),
             last_serial: 0,
         }
@@ -177,6 +179,7 @@ impl World {
                 self.strike_next();
             } else if let Some(action) = self.agenda.pop_due(due) {
                 (self.last_activity, self.idle_spins) = (self.now, 0);
+                self.warm_arrivals();
                 self.perform(action);
             } else {
                 self.ring_next_alarm();

@@ -6,7 +6,7 @@ use evfab_api::RawError;
 use evfab_api::provider::{OpId, RemoteAddress};
 
 use super::state::EndpointId;
-use crate::dma::Spans;
+use crate::dma::{Spans, prefetch};
 
 /// What every packet costs on a link besides its payload.
 pub(super) const HEADER_BYTES: usize = 64;
@@ -22,6 +22,33 @@ impl Payload {
         match self {
             Self::Lent(spans) => spans.len(),
             Self::Copied(bytes) => bytes.len(),
+        }
+    }
+}
+
+/// Vectors for copies to come, so that a steady stream allocates nothing.
+#[derive(Default)]
+pub(super) struct Spares {
+    all: Vec<Vec<u8>>,
+    bytes: usize,
+}
+
+impl Spares {
+    const MAX_BYTES: usize = 32 << 20;
+
+    pub(super) fn take(&mut self) -> Vec<u8> {
+        let spare = self.all.pop().unwrap_or_default();
+        self.bytes -= spare.capacity();
+        if let Some(later) = self.all.iter().nth_back(4) {
+            prefetch(later.as_ptr(), 64);
+        }
+        spare
+    }
+
+    pub(super) fn give_back(&mut self, spare: Vec<u8>) {
+        if spare.capacity() > 0 && self.bytes + spare.capacity() <= Self::MAX_BYTES {
+            self.bytes += spare.capacity();
+            self.all.push(spare);
         }
     }
 }

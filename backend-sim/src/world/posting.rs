@@ -74,6 +74,7 @@ impl World {
         if len > if op.is_some() { 1 << 30 } else { self.profile.inject_size() } {
             return Err(RawError::of_call(call, errno::EMSGSIZE));
         }
+        self.warm_channels_after(process, channel.index());
         let id = self.admit(process, channel, call)?;
         let endpoint = &mut self.endpoints[id];
         let queue_pair = self.profile.has_queue_pairs();
@@ -104,7 +105,7 @@ impl World {
             Transfer::Inject | Transfer::Send(_) => {
                 endpoint.buffered =
                     (endpoint.buffered.0 + 1, endpoint.buffered.1 + HEADER_BYTES + len);
-                let mut bytes = self.spare_bytes.pop().unwrap_or_default();
+                let mut bytes = self.spares.take();
                 // SAFETY: the caller vouches for the segments during this call.
                 unsafe { spans.copy_into(&mut bytes) };
                 self.send(id, Body::Message(Payload::Copied(bytes), None));

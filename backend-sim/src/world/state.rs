@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use evfab_api::provider::{ControlEvent, Entry, OpId};
 use evfab_api::{HandleId, RawError, Time};
-use slab::Slab;
 
 use super::packet::{Body, End};
 use super::regions::Region;
@@ -154,7 +153,9 @@ impl EndpointId {
 
 #[derive(Default)]
 pub(super) struct Endpoints {
-    all: Slab<Endpoint>,
+    /// Not a slab, whose look-up would have to read an entry to give its address.
+    all: Vec<Option<Endpoint>>,
+    vacant: Vec<u32>,
     last_serial: u32,
 }
 
@@ -167,8 +168,10 @@ impl Endpoints {
         stage: Stage,
     ) -> EndpointId {
         self.last_serial = self.last_serial.checked_add(1).expect("too many connections in a run");
-        let id = EndpointId { key: self.all.vacant_key() as u32, serial: self.last_serial };
-        self.all.insert(Endpoint {
+        let key = self.vacant.pop().unwrap_or(self.all.len() as u32);
+        let id = EndpointId { key, serial: self.last_serial };
+        self.all.resize_with(self.all.len().max(key as usize + 1), || None);
+        self.all[key as usize] = Some(Endpoint {
             serial: id.serial,
             process,
             channel,
@@ -192,12 +195,12 @@ impl Endpoints {
 
     #[inline]
     pub(super) fn get(&self, id: EndpointId) -> Option<&Endpoint> {
-        self.all.get(id.key as usize).filter(|endpoint| endpoint.serial == id.serial)
+        self.all.get(id.key as usize)?.as_ref().filter(|endpoint| endpoint.serial == id.serial)
     }
 
     #[inline]
     pub(super) fn get_mut(&mut self, id: EndpointId) -> Option<&mut Endpoint> {
-        self.all.get_mut(id.key as usize).filter(|endpoint| endpoint.serial == id.serial)
+        self.all.get_mut(id.key as usize)?.as_mut().filter(|endpoint| endpoint.serial == id.serial)
     }
 
     #[inline]
@@ -206,7 +209,13 @@ impl Endpoints {
     }
 
     pub(super) fn remove(&mut self, id: EndpointId) {
-        self.all.remove(id.key as usize);
+        self.all[id.key as usize] = None;
+        self.vacant.push(id.key);
+    }
+
+    #[inline]
+    pub(super) fn warm(&self, id: EndpointId) {
+        self.all.get(id.key as usize).into_iter().for_each(crate::dma::prefetch_value);
     }
 }
 
