@@ -124,11 +124,14 @@ fn main() {
             );
         }
     }
-    for size in sizes {
-        let (seconds, nanos) = mesh(Profile::default(), size, 1, MESH_MESSAGES);
+    for (burst, size) in
+        [1, 4].into_iter().flat_map(|burst| sizes.iter().map(move |size| (burst, *size)))
+    {
+        let (seconds, nanos) = mesh(Profile::default(), size, burst, MESH_MESSAGES);
+        let first = seconds * 1e9 / (size * (size - 1) * burst) as f64;
         println!(
-            "sim, {size} nodes all to all: {seconds:.2} s to connect and exchange a round, \
-             then {nanos:.0} ns a message; peak memory {}",
+            "sim, {size} nodes, {burst} to each peer: {seconds:.3} s to connect and exchange a \
+             round ({first:.0} ns a message), then {nanos:.0} ns a message; peak memory {}",
             peak_memory()
         );
     }

@@ -17,7 +17,7 @@ use evfab_api::{Access, RawError};
 
 use super::World;
 use super::agenda::Action;
-use super::packet::{Body, HEADER_BYTES, Payload, Write};
+use super::packet::{Body, Payload, Write};
 use super::state::{Completion, EndpointId, Stage};
 use crate::dma::Spans;
 
@@ -135,7 +135,7 @@ impl World {
     fn deliver_message(&mut self, id: EndpointId, mut payload: Payload, op: Option<OpId>) {
         let endpoint = &mut self.endpoints[id];
         let Some(receive) = endpoint.receives.pop_front() else { return };
-        let (len, sender) = (payload.len(), endpoint.peer.endpoint);
+        let len = payload.len();
         if receive.space.is_some_and(|space| space.len() < len) {
             self.tell_of_refusal(id, op, RawError::new(errno::EIO, 9));
             let raw = self.profile.raw((errno::EIO, 1), (errno::FI_ETRUNC, 0));
@@ -148,9 +148,7 @@ impl World {
         // SAFETY: facts 1 to 3; `deliver` has checked the sender.
         unsafe { source.copy_to(&receive.space.unwrap_or(Spans::EMPTY), 0..len) };
         if let Payload::Copied(bytes) = payload {
-            if let Some(sender) = self.endpoints.get_mut(sender) {
-                sender.buffered = (sender.buffered.0 - 1, sender.buffered.1 - HEADER_BYTES - len);
-            }
+            self.endpoints[id].copies_received.count(len);
             self.spares.give_back(bytes);
         }
         if self.complete(id, receive.op, len)

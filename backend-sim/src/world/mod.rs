@@ -7,6 +7,7 @@ mod agenda;
 #[allow(unsafe_code)]
 mod delivery;
 mod faults;
+mod fifo;
 mod handshake;
 mod packet;
 #[allow(unsafe_code)]

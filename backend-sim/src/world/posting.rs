@@ -58,6 +58,27 @@ impl World {
         Ok(id)
     }
 
+    /// Whether a queue pair's send queue takes one more, or a socket's buffer `len` bytes more.
+    fn has_room(&mut self, id: EndpointId, len: usize) -> bool {
+        let fits = |world: &Self| {
+            let endpoint = &world.endpoints[id];
+            let (sent, gone) = (endpoint.copies_sent, endpoint.copies_gone);
+            if world.profile.has_queue_pairs() {
+                endpoint.unanswered.len() + sent.messages - gone.messages
+                    < world.profile.queue_depth()
+            } else {
+                sent.bytes - gone.bytes + HEADER_BYTES + len <= world.network.socket_buffer
+            }
+        };
+        if fits(self) {
+            return true;
+        }
+        if let Some(peer) = self.endpoints.get(self.endpoints[id].peer.endpoint) {
+            self.endpoints[id].copies_gone = peer.copies_received;
+        }
+        fits(self)
+    }
+
     /// # Safety
     ///
     /// As for the [`Provider`](evfab_api::provider::Provider) method that `transfer` names.
@@ -76,11 +97,9 @@ impl World {
         }
         self.warm_channels_after(process, channel.index());
         let id = self.admit(process, channel, call)?;
+        let (queue_pair, has_room) = (self.profile.has_queue_pairs(), self.has_room(id, len));
         let endpoint = &mut self.endpoints[id];
-        let queue_pair = self.profile.has_queue_pairs();
-        if queue_pair
-            && endpoint.unanswered.len() + endpoint.buffered.0 >= self.profile.queue_depth()
-        {
+        if queue_pair && !has_room {
             return Err(RawError::of_call(call, errno::EAGAIN));
         }
         match (endpoint.stage, op) {
@@ -95,16 +114,14 @@ impl World {
                 return Ok(());
             }
         }
-        let fits_socket =
-            !queue_pair && endpoint.buffered.1 + HEADER_BYTES + len <= self.network.socket_buffer;
+        let fits_socket = !queue_pair && has_room;
         let body = match transfer {
             // A message behind one that waits for the socket buffer must wait too.
             Transfer::Send(op) if !(fits_socket && endpoint.unanswered.is_empty()) => {
                 Body::Message(Payload::Lent(spans), Some(op))
             }
             Transfer::Inject | Transfer::Send(_) => {
-                endpoint.buffered =
-                    (endpoint.buffered.0 + 1, endpoint.buffered.1 + HEADER_BYTES + len);
+                endpoint.copies_sent.count(len);
                 let mut bytes = self.spares.take();
                 // SAFETY: the caller vouches for the segments during this call.
                 unsafe { spans.copy_into(&mut bytes) };

@@ -9,7 +9,8 @@ use std::time::Duration;
 use evfab_api::provider::{ControlEvent, Entry, OpId};
 use evfab_api::{HandleId, RawError, Time};
 
-use super::packet::{Body, End};
+use super::fifo::Fifo;
+use super::packet::{Body, End, HEADER_BYTES};
 use super::regions::Region;
 use crate::dma::Spans;
 use crate::fault::Site;
@@ -115,6 +116,18 @@ pub(super) struct Receive {
     pub(super) op: OpId,
 }
 
+#[derive(Clone, Copy, Default)]
+pub(super) struct Tally {
+    pub(super) messages: usize,
+    pub(super) bytes: usize,
+}
+
+impl Tally {
+    pub(super) fn count(&mut self, len: usize) {
+        (self.messages, self.bytes) = (self.messages + 1, self.bytes + HEADER_BYTES + len);
+    }
+}
+
 pub(super) struct Endpoint {
     serial: u32,
     pub(super) process: usize,
@@ -122,12 +135,15 @@ pub(super) struct Endpoint {
     pub(super) here: End,
     pub(super) peer: End,
     pub(super) stage: Stage,
-    pub(super) receives: VecDeque<Receive>,
+    pub(super) receives: Fifo<Receive>,
     /// Operations that wait for the peer's answer.
     pub(super) unanswered: VecDeque<OpId>,
-    /// Messages that were copied when posted, and that the peer has not received; and their bytes.
-    pub(super) buffered: (usize, usize),
-    pub(super) inbox: VecDeque<Body>,
+    /// The messages that it copied when they were posted.
+    pub(super) copies_sent: Tally,
+    /// Those of them that the peer had received when that last mattered.
+    pub(super) copies_gone: Tally,
+    pub(super) copies_received: Tally,
+    pub(super) inbox: Fifo<Body>,
     /// When its latest packet reaches the peer's port.
     pub(super) last_arrival: Time,
     pub(super) stuck_since: Option<Time>,
@@ -178,10 +194,12 @@ impl Endpoints {
             here: End::new(host, id),
             peer,
             stage,
-            receives: VecDeque::new(),
+            receives: Fifo::default(),
             unanswered: VecDeque::new(),
-            buffered: (0, 0),
-            inbox: VecDeque::new(),
+            copies_sent: Tally::default(),
+            copies_gone: Tally::default(),
+            copies_received: Tally::default(),
+            inbox: Fifo::default(),
             last_arrival: Time::ZERO,
             stuck_since: None,
             cut: false,

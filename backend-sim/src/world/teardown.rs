@@ -13,12 +13,12 @@ impl World {
         self.set_stalled(id, false);
         let endpoint = &mut self.endpoints[id];
         endpoint.stage = Stage::Failed;
-        if endpoint.inbox.drain(..).len() > 0 {
+        if endpoint.inbox.take_all().count() > 0 {
             let sender = endpoint.peer.endpoint;
             self.start_retrying(sender);
         }
         let endpoint = &mut self.endpoints[id];
-        let receives = std::mem::take(&mut endpoint.receives).into_iter().map(|receive| receive.op);
+        let receives = endpoint.receives.take_all().map(|receive| receive.op);
         let process = endpoint.process;
         for op in std::mem::take(&mut endpoint.unanswered).into_iter().chain(receives) {
             self.enqueue(process, Completion::Failed(op, self.profile.flushed()));
@@ -97,7 +97,7 @@ impl World {
             self.set_stalled(id, false);
             let endpoint = &mut self.endpoints[id];
             endpoint.stage = Stage::Abandoned;
-            endpoint.inbox.clear();
+            drop(endpoint.inbox.take_all());
         }
         self.raise_shutdown(id);
     }

@@ -4,27 +4,22 @@
 use super::World;
 use super::packet::{Body, Payload};
 use super::state::EndpointId;
-use crate::dma::{prefetch, prefetch_value};
+use crate::dma::prefetch;
 
 /// How far ahead each level of pointers is followed.
-const FAR: usize = 12;
-const NEAR: usize = 6;
-const NEXT: usize = 2;
+const FAR: usize = 8;
+const NEXT: usize = 3;
 
 impl World {
     #[inline]
     pub(super) fn warm_arrivals(&self) {
-        let Some(far) = self.agenda.upcoming(FAR) else { return };
-        self.endpoints.warm(far);
-        let near = self.agenda.upcoming(NEAR).and_then(|id| self.endpoints.get(id));
-        near.into_iter().for_each(|near| prefetch(near.inbox.as_slices().0.as_ptr().cast(), 64));
+        self.agenda.upcoming(FAR).into_iter().for_each(|id| self.endpoints.warm(id));
     }
 
     #[inline]
     pub(super) fn warm_streams(&self, process: usize) {
         let ahead = |distance| self.processes[process].readable.get(distance).copied();
         ahead(FAR).into_iter().for_each(|id| self.endpoints.warm(id));
-        ahead(NEAR).into_iter().for_each(|id| self.warm_queues(id));
         ahead(NEXT).into_iter().for_each(|id| self.warm_bytes(id));
     }
 
@@ -33,13 +28,6 @@ impl World {
     pub(super) fn warm_channels_after(&self, process: usize, index: usize) {
         let ahead = self.processes[process].channels.get(index + NEXT).copied().flatten();
         ahead.into_iter().for_each(|id| self.endpoints.warm(id));
-    }
-
-    fn warm_queues(&self, id: EndpointId) {
-        let Some(endpoint) = self.endpoints.get(id) else { return };
-        self.endpoints.warm(endpoint.peer.endpoint);
-        endpoint.inbox.front().into_iter().for_each(prefetch_value);
-        endpoint.receives.front().into_iter().for_each(prefetch_value);
     }
 
     fn warm_bytes(&self, id: EndpointId) {
