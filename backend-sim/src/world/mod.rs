@@ -7,6 +7,7 @@ mod agenda;
 #[allow(unsafe_code)]
 mod delivery;
 mod faults;
+mod fifo;
 mod handshake;
 mod packet;
 #[allow(unsafe_code)]
@@ -17,6 +18,7 @@ mod report;
 mod sleepers;
 mod state;
 mod teardown;
+mod warming;
 mod wire;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -35,6 +37,7 @@ pub(crate) use self::sleepers::Bell;
 
 use self::agenda::{Action, Agenda};
 use self::faults::Script;
+use self::packet::Spares;
 use self::sleepers::SleeperState;
 use self::state::{Endpoints, Host, Process};
 use self::wire::Outages;
@@ -77,7 +80,8 @@ pub(crate) struct World {
     alarms: BTreeSet<(Time, usize)>,
     /// Armed sleepers that wait for a time, naps aside.
     timed_sleepers: usize,
-    spare_bytes: Vec<Vec<u8>>,
+    spares: Spares,
+    witnesses: Vec<regions::Witness>,
     last_serial: u64,
 }
 
@@ -105,7 +109,8 @@ impl World {
             sleepers: Slab::new(),
             alarms: BTreeSet::new(),
             timed_sleepers: 0,
-            spare_bytes: Vec::new(),
+            spares: Spares::default(),
+            witnesses: Vec::new(),
             last_serial: 0,
         }
     }
@@ -138,7 +143,7 @@ impl World {
     #[inline]
     fn witness(&mut self, place: usize, what: u64) {
         for word in [self.now.as_nanos(), place as u64, what] {
-            self.hash = (self.hash.rotate_left(23) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            self.hash = crate::mix(self.hash, word);
         }
     }
 
@@ -175,6 +180,7 @@ impl World {
                 self.strike_next();
             } else if let Some(action) = self.agenda.pop_due(due) {
                 (self.last_activity, self.idle_spins) = (self.now, 0);
+                self.warm_arrivals();
                 self.perform(action);
             } else {
                 self.ring_next_alarm();
