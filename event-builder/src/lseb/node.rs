@@ -1,0 +1,277 @@
+//! A node that speaks LSEB's wire format: bare messages of fragments, and no handshake.
+
+use std::fmt;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use evfab_api::prelude::*;
+use evfab_api::{
+    AcceptOptions, Buffer, ConnectOptions, ErrorKind, Event, EventKind, HandleId, Parts, Pool,
+    Request, Time,
+};
+
+use crate::builder::{Builder, Sources};
+use crate::driver::Alarm;
+use crate::fragment::Layout;
+use crate::readout::{Bounds, LocalShare, Outlet, Readout, Sending};
+use crate::{Config, Drive, Error, FragmentHeader, Progress, Sink, Source, Stats};
+
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+
+/// A channel from one of the other readout units.
+struct Inlet<C> {
+    channel: C,
+    pool: Pool,
+    /// Known from its first message.
+    source: Option<usize>,
+    messages: u64,
+}
+
+/// Takes the place of one node in a run of LSEB. Run it through [`Drive`].
+///
+/// LSEB's protocol has no checksums, heartbeats or goodbye. So the run fails when a channel
+/// closes or nothing arrives for [`Config::patience`], and [`stop`](Drive::stop) just leaves.
+pub struct LsebNode<T: Transport, S, K> {
+    config: Config,
+    rank: usize,
+    acceptor: T::Acceptor,
+    /// By rank; `None` for this node.
+    outlets: Vec<Option<T::Channel>>,
+    /// Their contexts follow those of the outlets.
+    inlets: Vec<Inlet<T::Channel>>,
+    spare_pools: Vec<Pool>,
+    readout: Readout<S>,
+    builder: Builder<K>,
+    local: LocalShare,
+    stats: Stats,
+    last_heard: Time,
+    is_stopped: bool,
+    events: Vec<Event>,
+    alarm: Alarm,
+    transport: T,
+}
+
+impl<T: Transport, S: Source, K: Sink> LsebNode<T, S, K> {
+    /// Listens at the address of `rank`, and connects to the others. The sizes and the credits in
+    /// `config` must be those of LSEB's file.
+    pub fn new(
+        transport: T,
+        config: &Config,
+        rank: usize,
+        source: S,
+        sink: K,
+    ) -> Result<Self, Error> {
+        let address = config.check_rank(rank)?;
+        let depth = transport.info().limits.receive_depth;
+        if config.checksums || config.events.is_some() || !config.local_shortcut {
+            let problem =
+                "an LSEB run has no checksums and no event limit, and keeps the local shortcut";
+            return Err(Error::Config(problem.to_owned()));
+        }
+        if config.credits > depth {
+            let problem =
+                format!("{} credits: the transport's receive depth is {depth}", config.credits);
+            return Err(Error::Config(problem));
+        }
+        let acceptor = transport.listen(address, 0)?;
+        let layout = Layout { id_period: 2 * config.credits as u64 + 1, ..Layout::new(config) };
+        let readout = Readout::new(&transport, config, layout, rank, source)?;
+        let pools =
+            (1..config.nodes()).map(|_| transport.pool(config.credits, config.message_size()));
+        let spare_pools = pools.collect::<Result<_, _>>()?;
+        let outlets = config.addresses.iter().enumerate().map(|(peer, address)| {
+            let options = ConnectOptions::new().context(peer as u64).timeout(config.patience);
+            (peer != rank)
+                .then(|| transport.connect(address, &options.retry(LONGEST_PAUSE)))
+                .transpose()
+        });
+        let mut stats = Stats::new(config.nodes());
+        stats.peers[rank].is_up = true;
+        Ok(Self {
+            config: config.clone(),
+            rank,
+            acceptor,
+            outlets: outlets.collect::<Result<_, _>>()?,
+            inlets: Vec::new(),
+            spare_pools,
+            local: readout.local_share(config.credits),
+            readout,
+            builder: Builder::new(layout, sink, transport.waker()),
+            stats,
+            last_heard: transport.now(),
+            is_stopped: false,
+            events: Vec::new(),
+            alarm: Alarm::default(),
+            transport,
+        })
+    }
+
+    fn on_event(&mut self, event: Event, now: Time) -> Result<(), String> {
+        let inlet = (event.context as usize).checked_sub(self.config.nodes());
+        match (event.kind, inlet) {
+            _ if event.source == HandleId::TRANSPORT => {}
+            (EventKind::Request(request), _) => self.on_request(request)?,
+            (EventKind::Connected, None) => self.stats.peers[event.context as usize].is_up = true,
+            (EventKind::Received(completion), Some(inlet)) if completion.result.is_ok() => {
+                self.last_heard = now;
+                self.on_message(inlet, completion.buffer, now)?;
+            }
+            (EventKind::Closed(Err(error)) | EventKind::AcceptorFailed(error), _) => {
+                return Err(error.to_string());
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn on_request(&mut self, request: Request) -> Result<(), String> {
+        // Connect data marks an evfab node that is not in LSEB's mode.
+        let Some(pool) = self.spare_pools.pop_if(|_| request.data().is_empty()) else {
+            return Ok(());
+        };
+        let options =
+            AcceptOptions::new().context((self.config.nodes() + self.inlets.len()) as u64);
+        let channel =
+            self.acceptor.accept(request, &options).map_err(|refused| refused.to_string())?;
+        self.inlets.push(Inlet { channel, pool, source: None, messages: 0 });
+        Ok(())
+    }
+
+    fn on_message(&mut self, inlet: usize, message: Buffer, now: Time) -> Result<(), String> {
+        let nodes = self.config.nodes();
+        let source = match self.inlets[inlet].source {
+            Some(source) => source,
+            None => FragmentHeader::read(&message)
+                .map(|header| header.source as usize)
+                .filter(|source| *source < nodes && *source != self.rank)
+                .filter(|source| self.inlets.iter().all(|other| other.source != Some(*source)))
+                .ok_or(
+                    "a peer's first message names no free rank; do all nodes read the same file?",
+                )?,
+        };
+        let inlet = &mut self.inlets[inlet];
+        let block = inlet.messages * nodes as u64 + self.rank as u64;
+        (inlet.source, inlet.messages) = (Some(source), inlet.messages + 1);
+        self.builder.insert(source, block, message, &mut self.stats, now);
+        Ok(())
+    }
+
+    fn post_receives(&self) {
+        let mut context = Context::from_waker(self.builder.waker());
+        for inlet in &self.inlets {
+            while let Poll::Ready(buffer) = inlet.pool.poll_take(&mut context)
+                && inlet.channel.receive(buffer, 0).is_ok()
+            {}
+        }
+    }
+}
+
+impl<T: Transport, S: Source, K: Sink> Drive for LsebNode<T, S, K> {
+    type Transport = T;
+
+    fn transport(&self) -> &T {
+        &self.transport
+    }
+
+    fn step(&mut self) -> Result<Progress, Error> {
+        if self.is_stopped {
+            return Ok(Progress::Finished);
+        }
+        let mut events = std::mem::take(&mut self.events);
+        let had_events = self.transport.poll(&mut events) > 0;
+        let now = self.transport.now();
+        events
+            .drain(..)
+            .try_for_each(|event| self.on_event(event, now))
+            .map_err(Error::LsebRunEnded)?;
+        self.events = events;
+        let mut due = self.builder.advance(&mut AllSources, &mut self.stats, now);
+        self.post_receives();
+        if self.stats.peers.iter().all(|peer| peer.is_up) {
+            let held = self.builder.held(self.rank);
+            let mut outlet = BareOutlet {
+                channels: &self.outlets,
+                builder: &mut self.builder,
+                local: &self.local,
+                credits: self.config.credits,
+                now,
+            };
+            let bounds = Bounds { blocks: u64::MAX, events: u64::MAX };
+            due = due.min(self.readout.advance(bounds, &mut outlet, &mut self.stats, now));
+            if self.builder.held(self.rank) > held {
+                due = now;
+            }
+        }
+        let patience = self.config.patience;
+        if self.config.nodes() > 1 {
+            if now >= self.last_heard + patience {
+                return Err(Error::LsebRunEnded(format!("nothing has arrived for {patience:?}")));
+            }
+            due = due.min(self.last_heard + patience);
+        }
+        Ok(self.alarm.set(&self.transport, if had_events { now } else { due }, now))
+    }
+
+    /// Leaves at once, which ends the run for the LSEB nodes too.
+    fn stop(&mut self) {
+        self.is_stopped = true;
+    }
+
+    fn stats(&self) -> &Stats {
+        &self.stats
+    }
+}
+
+impl<T: Transport, S, K> fmt::Debug for LsebNode<T, S, K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "LsebNode(rank {} of {})", self.rank, self.config.nodes())
+    }
+}
+
+/// LSEB waits for every source, however long.
+struct AllSources;
+
+impl Sources for AllSources {
+    fn wait_until(&mut self, _: usize, _: u64, _: Time, _: Time) -> Time {
+        Time::NEVER
+    }
+
+    fn is_quorum(&self, _: u64, _: usize) -> bool {
+        true
+    }
+}
+
+/// Credits are only a local window here, as in LSEB.
+struct BareOutlet<'a, C, K> {
+    channels: &'a [Option<C>],
+    builder: &'a mut Builder<K>,
+    local: &'a LocalShare,
+    credits: usize,
+    now: Time,
+}
+
+impl<C: Channel, K: Sink> Outlet for BareOutlet<'_, C, K> {
+    fn living(&self) -> Vec<usize> {
+        (0..self.channels.len()).collect()
+    }
+
+    fn send(&mut self, builder: usize, block: u64, message: Parts, stats: &mut Stats) -> Sending {
+        let Some(channel) = &self.channels[builder] else {
+            return self.local.hand_over(self.builder, block, message, stats, self.now);
+        };
+        if channel.counters().sends_in_flight >= self.credits as u64 {
+            return Sending::Stalled(message);
+        }
+        let len = message.total_len() as u64;
+        match channel.send_parts(message, 0) {
+            Ok(()) => {
+                stats.wire_bytes += len;
+                Sending::Sent
+            }
+            Err(refused) if refused.error.kind() == ErrorKind::QueueFull => {
+                Sending::Stalled(refused.value)
+            }
+            Err(_) => Sending::Dropped,
+        }
+    }
+}

@@ -1,0 +1,80 @@
+use evfab_api::Address;
+
+use crate::link::LinkOptions;
+
+/// Who belongs to a mesh, and what all of them must agree on.
+#[derive(Clone, Debug)]
+pub struct MeshOptions {
+    pub(super) rank: usize,
+    pub(super) addresses: Vec<Address>,
+    pub(super) run_id: u64,
+    pub(super) settings: Vec<(&'static str, u32)>,
+    pub(super) link: LinkOptions,
+    pub(super) link_to_self: bool,
+    pub(super) first_context: u64,
+}
+
+impl MeshOptions {
+    /// The most ranks in a mesh.
+    pub const MAX_RANKS: usize = 1 << 16;
+    /// The most settings that the ranks can be made to [`agree`](Self::agree) on.
+    pub const MAX_SETTINGS: usize = 7;
+
+    /// This is `rank`, and each rank listens at its place in `addresses`.
+    pub fn new(rank: usize, addresses: Vec<Address>) -> Self {
+        Self {
+            rank,
+            addresses,
+            run_id: 0,
+            settings: Vec::new(),
+            link: LinkOptions::new(),
+            link_to_self: false,
+            first_context: 0,
+        }
+    }
+
+    /// Admits only ranks with this run id. Default 0. It guards against mix-ups, not attackers.
+    #[must_use]
+    pub fn run_id(self, run_id: u64) -> Self {
+        Self { run_id, ..self }
+    }
+
+    /// Admits only ranks that have the same value, and names the setting to the others. All
+    /// ranks must list their settings in the same order.
+    #[must_use]
+    pub fn agree(mut self, setting: &'static str, value: u32) -> Self {
+        self.settings.push((setting, value));
+        self
+    }
+
+    /// Sets the options of every link.
+    #[must_use]
+    pub fn link(self, link: LinkOptions) -> Self {
+        Self { link, ..self }
+    }
+
+    /// Also makes a link from this rank to itself, through the network.
+    #[must_use]
+    pub fn link_to_self(self, link_to_self: bool) -> Self {
+        Self { link_to_self, ..self }
+    }
+
+    /// The mesh's channels use one context for each rank and one more, from `first` on. Default 0.
+    #[must_use]
+    pub fn first_context(self, first: u64) -> Self {
+        Self { first_context: first, ..self }
+    }
+
+    pub(super) fn problem(&self) -> Option<String> {
+        let ranks = self.addresses.len();
+        if !(1..=Self::MAX_RANKS).contains(&ranks) {
+            Some(format!("{ranks} nodes: a run has 1 to {}", Self::MAX_RANKS))
+        } else if self.rank >= ranks {
+            Some(format!("rank {}: the {ranks} nodes have ranks 0 to {}", self.rank, ranks - 1))
+        } else if self.settings.len() > Self::MAX_SETTINGS {
+            Some(format!("a mesh agrees on at most {} settings", Self::MAX_SETTINGS))
+        } else {
+            None
+        }
+    }
+}
