@@ -31,6 +31,9 @@ pub trait Drive {
     /// Ends the run. Keep stepping until [`Progress::Finished`].
     fn stop(&mut self);
 
+    /// When the node found its place in the run and began to read its source.
+    fn joined_at(&self) -> Option<Time>;
+
     /// The counts so far.
     fn stats(&self) -> &Stats;
 

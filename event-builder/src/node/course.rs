@@ -39,7 +39,7 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
             && let Some((stage, block)) = self.roster.start()
         {
             tracing::debug!(rank = self.rank, ?stage, block, "joined the run");
-            self.stage = stage;
+            (self.stage, self.joined_at) = (stage, Some(now));
             self.readout.skip_to(block, &mut self.stats);
         }
         if self.has_joined() {
