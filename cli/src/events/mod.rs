@@ -1,10 +1,110 @@
-use crate::backend::BackendArgs;
+//! `evfab events`: the event builder with generated fragments.
+
+mod args;
+mod life;
+mod processes;
+mod settings;
+mod simulated;
+mod single;
+mod view;
+
+use evfab_api::Address;
+use evfab_event_builder::Error;
+use evfab_event_builder::lseb::LsebConfig;
+use evfab_sim::Profile;
+
+pub(crate) use self::args::Args;
+use self::settings::Settings;
+use self::view::Summary;
+use crate::backend::{Backend, BackendArgs};
 use crate::failure::Failure;
-use crate::output::Output;
+use crate::output::{self, Output};
 
-#[derive(clap::Args)]
-pub(crate) struct Args {}
+/// Where the nodes run.
+enum Place {
+    Simulator(Option<Profile>),
+    Processes,
+    OneNode { rank: usize, addresses: Vec<Address> },
+}
 
-pub(crate) fn run(_: &Args, _: &BackendArgs, _: Output) -> Result<(), Failure> {
-    Err(Failure::usage("this command is not built yet"))
+/// A run that has started ends with a summary, even if it failed.
+struct Outcome {
+    summary: Summary,
+    failure: Option<Failure>,
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Transport(error) => error.into(),
+            Error::Config(_) | Error::Refused { .. } => Self::usage(error),
+            _ => Self::run(error),
+        }
+    }
+}
+
+/// The place, and the number of nodes in the run.
+fn place(
+    args: &Args,
+    file: Option<&LsebConfig>,
+    backend: Option<&Backend>,
+) -> Result<(Place, usize), Failure> {
+    let listed = file.map_or(&[][..], |file| &file.config.addresses);
+    let listed = if args.cluster.addresses.is_empty() { listed } else { &args.cluster.addresses };
+    let nodes = args.nodes.map(|nodes| nodes as usize);
+    let simulated = nodes.or(Some(listed.len()).filter(|nodes| *nodes > 0)).unwrap_or(4);
+    let names_one = args.cluster.names_one_node();
+    Ok(match backend {
+        Some(Backend::Sim(_)) if names_one => {
+            return Err(Failure::usage(
+                "the simulator runs all nodes; one node alone needs a real --backend",
+            ));
+        }
+        Some(Backend::Sim(profile)) => (Place::Simulator(Some(*profile)), simulated),
+        None if !names_one => (Place::Simulator(None), simulated),
+        _ if !names_one && (nodes.is_some() || listed.is_empty()) => {
+            (Place::Processes, nodes.unwrap_or(2))
+        }
+        _ => {
+            let rank = single::find_rank(&args.cluster, file, listed.len())?;
+            (Place::OneNode { rank, addresses: listed.to_vec() }, listed.len())
+        }
+    })
+}
+
+pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<(), Failure> {
+    if let Some(address) = &args.child_at {
+        return processes::be_child(address, backend);
+    }
+    let file = args.config.as_deref().map(LsebConfig::read).transpose()?;
+    let (place, nodes) = place(args, file.as_ref(), backend.single()?)?;
+    if args.failures.faults.is_some() && !matches!(place, Place::Simulator(_)) {
+        return Err(Failure::usage("--faults is for the simulator"));
+    }
+    if args.failures.restart_after.is_some() && !matches!(place, Place::Processes) {
+        return Err(Failure::usage("--restart-after is for --nodes on a real backend"));
+    }
+    let settings = Settings::new(args, file.as_ref(), nodes)?;
+    settings.check_memory(if matches!(place, Place::OneNode { .. }) { 1 } else { nodes })?;
+    if args.check {
+        let endpoints = file.iter().flat_map(|file| file.names.iter().zip(&file.config.addresses));
+        let endpoints: String =
+            endpoints.map(|(name, address)| format!("\n  {name:?} at {address}")).collect();
+        return output.result(&settings, format_args!("{settings}{endpoints}"));
+    }
+    output::note(&settings);
+    let Outcome { summary, failure } = match place {
+        Place::Simulator(profile) => simulated::run(settings, profile, args),
+        Place::Processes => processes::run(settings, backend, args.failures.restart_after),
+        Place::OneNode { rank, addresses } => {
+            single::run(&settings, addresses, rank, args.cluster.lseb, backend)
+        }
+    }?;
+    if !matches!(failure, Some(Failure::Usage(_))) {
+        output.result(&summary, &summary)?;
+    }
+    let corrupt = summary.events_corrupt;
+    failure
+        .or((corrupt > 0).then(|| Failure::Run(format!("{corrupt} events were corrupt"))))
+        .map_or(Ok(()), Err)
 }

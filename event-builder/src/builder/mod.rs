@@ -20,8 +20,8 @@ pub(crate) trait Sources {
     /// Until when to wait for `source`'s message of a block whose first one came at `opened`.
     fn wait_until(&mut self, source: usize, block: u64, opened: Time, now: Time) -> Time;
 
-    /// Whether a block with this many messages may be delivered here.
-    fn is_quorum(&self, block: u64, messages: usize) -> bool;
+    /// Whether a block with the messages of these sources may be delivered.
+    fn is_quorum(&self, block: u64, sources: impl ExactSizeIterator<Item = usize>) -> bool;
 }
 
 struct OpenBlock {
@@ -116,7 +116,7 @@ impl<K: Sink> Builder<K> {
                 }
                 open.awaited += 1;
             }
-            let is_quorum = sources.is_quorum(number, open.shares.len());
+            let is_quorum = sources.is_quorum(number, open.shares.iter().map(|share| share.source));
             let ready_at =
                 if is_quorum { self.sink.ready_at(now, &self.returns.waker) } else { now };
             if ready_at > now {

@@ -44,7 +44,8 @@ pub struct LsebNode<T: Transport, S, K> {
     builder: Builder<K>,
     local: LocalShare,
     stats: Stats,
-    joined_at: Option<Time>, last_heard: Time,
+    joined_at: Option<Time>,
+    last_heard: Time,
     is_stopped: bool,
     events: Vec<Event>,
     alarm: Alarm,
@@ -98,7 +99,8 @@ impl<T: Transport, S: Source, K: Sink> LsebNode<T, S, K> {
             readout,
             builder: Builder::new(layout, sink, transport.waker()),
             stats,
-            joined_at: None, last_heard: transport.now(),
+            joined_at: None,
+            last_heard: transport.now(),
             is_stopped: false,
             events: Vec::new(),
             alarm: Alarm::default(),
@@ -188,7 +190,8 @@ impl<T: Transport, S: Source, K: Sink> Drive for LsebNode<T, S, K> {
         let mut due = self.builder.advance(&mut AllSources, &mut self.stats, now);
         self.post_receives();
         if self.stats.peers.iter().all(|peer| peer.is_up) {
-            self.joined_at.get_or_insert(now); let held = self.builder.held(self.rank);
+            self.joined_at.get_or_insert(now);
+            let held = self.builder.held(self.rank);
             let mut outlet = BareOutlet {
                 channels: &self.outlets,
                 builder: &mut self.builder,
@@ -217,9 +220,11 @@ impl<T: Transport, S: Source, K: Sink> Drive for LsebNode<T, S, K> {
         self.is_stopped = true;
     }
 
-    fn joined_at(&self) -> Option<Time> { self.joined_at }
+    fn joined_at(&self) -> Option<Time> {
+        self.joined_at
+    }
 
- fn stats(&self) -> &Stats {
+    fn stats(&self) -> &Stats {
         &self.stats
     }
 }
@@ -238,7 +243,7 @@ impl Sources for AllSources {
         Time::NEVER
     }
 
-    fn is_quorum(&self, _: u64, _: usize) -> bool {
+    fn is_quorum(&self, _: u64, _: impl ExactSizeIterator<Item = usize>) -> bool {
         true
     }
 }

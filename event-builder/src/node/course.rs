@@ -36,7 +36,7 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
     /// How far the readout may go, and when to decide that again.
     pub(super) fn steer(&mut self, now: Time) -> Result<(Bounds, Time), Error> {
         if !self.has_joined()
-            && let Some((stage, block)) = self.roster.start()
+            && let Some((stage, block)) = self.roster.start(self.readout.source.can_replay())
         {
             tracing::debug!(rank = self.rank, ?stage, block, "joined the run");
             (self.stage, self.joined_at) = (stage, Some(now));

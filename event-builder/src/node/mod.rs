@@ -35,7 +35,8 @@ pub struct Node<T: Transport, S, K> {
     stats: Stats,
 
     stage: Stage,
- joined_at: Option<Time>, stop: Option<Stop>,
+    joined_at: Option<Time>,
+    stop: Option<Stop>,
     /// Since when too few nodes are in reach to read out.
     stranded_since: Option<Time>,
     /// What the others were last told without waiting for a heartbeat.
@@ -83,7 +84,8 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
             readout,
             builder: Builder::new(layout, sink, transport.waker()),
             stats: Stats::new(config.nodes()),
-            stage: Stage::Joining, joined_at: None,
+            stage: Stage::Joining,
+            joined_at: None,
             stop: None,
             stranded_since: None,
             announced: Status::default(),
@@ -115,9 +117,11 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
         &mut self.builder.sink
     }
 
-    fn has_joined(&self) -> bool { self.stage != Stage::Joining }
+    fn has_joined(&self) -> bool {
+        self.stage != Stage::Joining
+    }
 
- fn on_mesh_event(&mut self, event: MeshEvent, now: Time) -> Result<(), Error> {
+    fn on_mesh_event(&mut self, event: MeshEvent, now: Time) -> Result<(), Error> {
         match event {
             MeshEvent::Up(peer) => {
                 tracing::debug!(rank = self.rank, peer, "up");
@@ -238,9 +242,11 @@ impl<T: Transport, S: Source, K: Sink> Drive for Node<T, S, K> {
         self.begin_stop(self.transport.now());
     }
 
-    fn joined_at(&self) -> Option<Time> { self.joined_at }
+    fn joined_at(&self) -> Option<Time> {
+        self.joined_at
+    }
 
- fn stats(&self) -> &Stats {
+    fn stats(&self) -> &Stats {
         &self.stats
     }
 }

@@ -4,7 +4,7 @@
 //! 2. A builder delivers a block only with the messages of a majority. So only one builder can.
 //! 3. A source stays less than a window ahead of the position that a majority has reached.
 //! 4. A restarted source asks enough others that one of them was in that majority, and resumes a
-//!    window past the furthest. So rule 1 holds across restarts, with nothing stored.
+//!    window past it. So rule 1 holds across restarts, with nothing stored.
 
 use std::time::Duration;
 
@@ -37,7 +37,8 @@ pub(super) struct Roster {
     peers: Vec<Peer>,
     rank: usize,
     quorum: usize,
-    /// Of two nodes, each may go on alone, with its own share of the blocks only.
+    /// Two nodes have no majority but both. So that either can go on alone, the message of node
+    /// k mod 2 counts as the majority for block k.
     is_pair: bool,
     window: u64,
     deadline: Duration,
@@ -99,13 +100,19 @@ impl Roster {
     }
 
     /// The other nodes in reach.
-    fn others(&self) -> impl Iterator<Item = (&Peer, Status)> + Clone {
+    fn others(&self) -> impl Iterator<Item = (&Peer, Status)> {
         let others = self.peers.iter().enumerate().filter(|(rank, _)| *rank != self.rank);
         others.filter_map(|(_, peer)| Some((peer, peer.status?)))
     }
 
+    /// The positions of the others that have joined.
+    fn positions(&self) -> Vec<u64> {
+        let running = self.others().filter(|(_, status)| status.stage != Stage::Joining);
+        running.map(|(_, status)| status.position).collect()
+    }
+
     /// Where a joining node may start (rule 4), if it has heard enough.
-    pub(super) fn start(&self) -> Option<(Stage, u64)> {
+    pub(super) fn start(&self, can_replay: bool) -> Option<(Stage, u64)> {
         let nodes = self.peers.len();
         // One that was joining when its link came up may be founding this very run.
         let witnesses = self.others().filter(|(peer, status)| match status.stage {
@@ -120,19 +127,21 @@ impl Roster {
         if witnesses == 0 {
             return Some((Stage::Founder, 0));
         }
-        let furthest = self.others().map(|(_, status)| status.position).max()?;
-        Some((Stage::Latecomer, (furthest + self.window).next_multiple_of(nodes as u64)))
+        // Even if all unheard nodes were in the leading majority, this many of the heard were too.
+        let mut positions = self.positions();
+        let surely_there = self.quorum.saturating_sub(nodes - positions.len()).max(1);
+        let reached = nth_highest(&mut positions, surely_there)?;
+        let gap = if can_replay { self.window } else { 0 };
+        Some((Stage::Latecomer, reached + gap))
     }
 
     /// The block before which this node's readout must stay (rule 3). It is worked out anew only
     /// when the readout comes within a round of it.
     pub(super) fn lead_limit(&mut self, own_position: u64, next_block: u64) -> u64 {
         if next_block + self.peers.len() as u64 > self.lead_limit {
-            let running = self.others().filter(|(_, status)| status.stage != Stage::Joining);
-            let mut positions: Vec<_> = running.map(|(_, status)| status.position).collect();
+            let mut positions = self.positions();
             positions.push(own_position);
-            if let Some(behind) = positions.len().checked_sub(self.quorum) {
-                let reached = *positions.select_nth_unstable(behind).1;
+            if let Some(reached) = nth_highest(&mut positions, self.quorum) {
                 self.lead_limit = self.lead_limit.max(reached + self.window);
             }
         }
@@ -140,8 +149,7 @@ impl Roster {
     }
 
     pub(super) fn has_quorum(&self) -> bool {
-        self.others().filter(|(_, status)| status.stage != Stage::Joining).count() + 1
-            >= self.quorum
+        self.positions().len() + 1 >= self.quorum
     }
 
     /// Whether so many sources have ended that no further event can be delivered.
@@ -160,6 +168,12 @@ impl Roster {
             (furthest.max(status.horizon), is_final && status.is_stopping)
         })
     }
+}
+
+/// Counted from 1.
+fn nth_highest(values: &mut [u64], nth: usize) -> Option<u64> {
+    let below = values.len().checked_sub(nth)?;
+    Some(*values.select_nth_unstable(below).1)
 }
 
 impl Sources for Roster {
@@ -181,8 +195,11 @@ impl Sources for Roster {
         until
     }
 
-    fn is_quorum(&self, block: u64, messages: usize) -> bool {
-        let is_own_share = block % 2 == self.rank as u64;
-        messages >= self.quorum && (!self.is_pair || messages == 2 || is_own_share)
+    fn is_quorum(&self, block: u64, mut sources: impl ExactSizeIterator<Item = usize>) -> bool {
+        if self.is_pair {
+            sources.any(|source| source as u64 == block % 2)
+        } else {
+            sources.len() >= self.quorum
+        }
     }
 }

@@ -14,6 +14,13 @@ use crate::fragment::Layout;
 pub trait Source {
     /// Adds fragments until the packer [is full](Packer::is_full) or none is ready. Must not block.
     fn fill(&mut self, packer: &mut Packer) -> Supply;
+
+    /// Whether it could supply an event again after its node restarts, as a file or a generator
+    /// can. That is the default, and a restarted node then skips all that it may have sent. A
+    /// live detector says `false`, and rejoins without that gap.
+    fn can_replay(&self) -> bool {
+        true
+    }
 }
 
 impl<F: FnMut(&mut Packer) -> Supply> Source for F {

@@ -18,13 +18,21 @@ use crate::{micros, millis};
 #[test]
 fn every_event_is_built_once_by_the_node_that_the_schedule_names() {
     for profile in PROFILES {
-        for (nodes, credits, local_shortcut) in [(1, 1, true), (1, 2, false), (2, 1, true), (3, 4, false), (9, 2, true)] {
+        for (nodes, credits, local_shortcut) in
+            [(1, 1, true), (1, 2, false), (2, 1, true), (3, 4, false), (9, 2, true)]
+        {
             let mut cluster = Cluster::new(1, profile, nodes);
-            cluster.config = cluster.config.clone().events(1000).credits(credits).local_shortcut(local_shortcut);
+            cluster.config =
+                cluster.config.clone().events(1000).credits(credits).local_shortcut(local_shortcut);
             cluster.start(&Habits::default());
             let record = cluster.wait();
             assert_eq!((record.account().built, record.account().total), (1000, 1000));
-            assert!(record.delivered.iter().all(|(id, event)| event.builder == *id as usize / 3 % nodes));
+            assert!(
+                record
+                    .delivered
+                    .iter()
+                    .all(|(id, event)| event.builder == *id as usize / 3 % nodes)
+            );
             for stats in &record.lives {
                 assert!(stats.peers.iter().all(|peer| peer.failures == 0), "{profile}: {stats:?}");
                 let sent: u64 = stats.peers.iter().map(|peer| peer.bytes_sent).sum();
@@ -41,8 +49,15 @@ fn nodes_start_in_any_order_and_a_stop_ends_all_at_one_event() {
         let trigger_period = (seed % 2 == 0).then_some(micros(170));
         for turn in 0..5 {
             let rank = (turn * (1 + seed as usize % 4) + seed as usize) % 5;
-            cluster.start_node(rank, &Habits { trigger_period, sink_time: micros(100), ..Habits::default() });
-            cluster.simulation.run_for(if trigger_period.is_some() { micros(0) } else { millis(4) });
+            cluster.start_node(
+                rank,
+                &Habits { trigger_period, sink_time: micros(100), ..Habits::default() },
+            );
+            cluster.simulation.run_for(if trigger_period.is_some() {
+                micros(0)
+            } else {
+                millis(4)
+            });
         }
         cluster.simulation.run_for(millis(10));
         let account = cluster.stop().account();
@@ -89,7 +104,12 @@ fn blocks_that_a_sink_keeps_hold_the_sources_back() {
     cluster.config.events = Some(600);
     let kept = Rc::new(RefCell::new(Vec::new()));
     let keeper = kept.clone();
-    let keeping = spawn(&cluster, 0, |_| Generator::new(8, 0, 0), move |block| keeper.borrow_mut().push(block));
+    let keeping = spawn(
+        &cluster,
+        0,
+        |_| Generator::new(8, 0, 0),
+        move |block| keeper.borrow_mut().push(block),
+    );
     let dropping = spawn(&cluster, 1, |_| Generator::new(8, 0, 0), drop::<Block>);
     let mut blocks = 0;
     while !(keeping.has_ended() && dropping.has_ended()) {
@@ -135,17 +155,29 @@ fn a_ring_is_sent_in_place_and_damage_in_it_is_pinned_on_its_source() {
     let corrupt = Rc::new(RefCell::new(Vec::new()));
     let tasks = [0, 1].map(|rank| {
         let corrupt = corrupt.clone();
-        spawn(&cluster, rank, |transport| ring_source(transport, rank == 1), move |block: Block| {
-            for event in block.events() {
-                assert!(event.fragments().all(|part| part.payload == payload(event.id(), part.source)));
-                if event.integrity() != Integrity::Whole {
-                    assert_eq!((event.integrity(), event.missing().collect()), (Integrity::Corrupt, vec![1]));
-                    corrupt.borrow_mut().push(event.id());
+        spawn(
+            &cluster,
+            rank,
+            |transport| ring_source(transport, rank == 1),
+            move |block: Block| {
+                for event in block.events() {
+                    assert!(
+                        event
+                            .fragments()
+                            .all(|part| part.payload == payload(event.id(), part.source))
+                    );
+                    if event.integrity() != Integrity::Whole {
+                        assert_eq!(
+                            (event.integrity(), event.missing().collect()),
+                            (Integrity::Corrupt, vec![1])
+                        );
+                        corrupt.borrow_mut().push(event.id());
+                    }
                 }
-            }
-        })
+            },
+        )
     });
-    let [first, second] = tasks.map(|task| cluster.simulation.block_on(task));
+    let [first, second] = tasks.map(|task| cluster.simulation.block_on(task).unwrap());
     corrupt.borrow_mut().sort_unstable();
     // A wrong header spoils the rest of its message, and casts doubt on the fragment before it.
     assert_eq!(*corrupt.borrow(), [7, 9, 10, 11]);
@@ -168,11 +200,13 @@ fn a_schedule_of_ones_own_decides_the_builders() {
     let cluster = Cluster::new(1, "sim", 3);
     let config = cluster.config.clone().events(300).credits(1);
     let tasks = [0, 1, 2].map(|rank| {
-        let node = Node::new(cluster.hosts[rank].open(), &config, rank, Generator::new(8, 0, 0), drop);
+        let node =
+            Node::new(cluster.hosts[rank].open(), &config, rank, Generator::new(8, 0, 0), drop);
         let mut node = node.unwrap().schedule(AllToTheLast);
-        cluster.hosts[rank].spawn(async move { node.run_async().await.map(|()| node.stats().events_built) })
+        cluster.hosts[rank]
+            .spawn(async move { node.run_async().await.map(|()| node.stats().events_built) })
     });
-    assert_eq!(tasks.map(|task| cluster.simulation.block_on(task).unwrap()), [0, 0, 300]);
+    assert_eq!(tasks.map(|task| cluster.simulation.block_on(task).unwrap().unwrap()), [0, 0, 300]);
 }
 
 #[test]
@@ -181,10 +215,16 @@ fn the_generator_keeps_its_rate_and_lsebs_lengths() {
     cluster.config = Config::new(cluster.config.addresses.clone()).events(6000);
     let lengths = Rc::new(RefCell::new(Vec::new()));
     let seen = lengths.clone();
-    let task = spawn(&cluster, 0, |_| Generator::default().events_per_second(1_000_000), move |block: Block| {
-        let fragments = block.events().flat_map(|event| event.fragments());
-        seen.borrow_mut().extend(fragments.map(|fragment| fragment.payload.len() + FragmentHeader::SIZE));
-    });
+    let task = spawn(
+        &cluster,
+        0,
+        |_| Generator::default().events_per_second(1_000_000),
+        move |block: Block| {
+            let fragments = block.events().flat_map(|event| event.fragments());
+            seen.borrow_mut()
+                .extend(fragments.map(|fragment| fragment.payload.len() + FragmentHeader::SIZE));
+        },
+    );
     cluster.simulation.block_on(task);
     assert!((millis(6)..micros(6100)).contains(&(cluster.simulation.now() - Time::ZERO)));
     assert!(lengths.borrow().iter().all(|len| len % 32 == 0 && *len <= 240));
@@ -205,7 +245,7 @@ fn a_source_that_overfills_is_told_and_one_that_ends_gets_its_last_events_built(
         }
         Supply::End
     };
-    let stats = cluster.simulation.block_on(spawn(&cluster, 0, |_| source, drop::<Block>));
+    let stats = cluster.simulation.block_on(spawn(&cluster, 0, |_| source, drop::<Block>)).unwrap();
     assert_eq!(stats.events_built, 10);
 }
 
@@ -222,7 +262,8 @@ fn settings_out_of_range_are_named() {
         (base().credits(127), 0, "receive depth of 128"),
         (base().quorum(3), 0, "quorum of 3"),
     ] {
-        let error = Node::new(cluster.hosts[0].open(), &config, rank, Generator::default(), drop).unwrap_err();
+        let error = Node::new(cluster.hosts[0].open(), &config, rank, Generator::default(), drop)
+            .unwrap_err();
         assert!(error.to_string().contains(cause), "{error}");
     }
 }

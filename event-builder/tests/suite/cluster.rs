@@ -34,13 +34,17 @@ struct TestSource {
 }
 
 impl Source for TestSource {
+    fn can_replay(&self) -> bool {
+        self.habits.trigger_period.is_none()
+    }
     fn fill(&mut self, packer: &mut Packer) -> Supply {
         if self.habits.dry.contains(&packer.now()) {
             return Supply::At(self.habits.dry.end);
         }
         while !packer.is_full() {
             let event = packer.next_event();
-            if let Some(period) = self.habits.trigger_period.map(|period| period.as_nanos() as u64) {
+            if let Some(period) = self.habits.trigger_period.map(|period| period.as_nanos() as u64)
+            {
                 if self.born > Time::ZERO && event * period <= self.born.as_nanos() {
                     return Supply::JumpTo(self.born.as_nanos() / period + 1);
                 }
@@ -50,7 +54,7 @@ impl Source for TestSource {
             }
             packer.push(&payload(event, packer.rank())).unwrap();
             let record = &mut *self.record.borrow_mut();
-record.supplied_twice += usize::from(!record.supplied.insert((event, packer.rank())));
+            record.supplied_twice += usize::from(!record.supplied.insert((event, packer.rank())));
         }
         Supply::More
     }
@@ -107,7 +111,8 @@ impl Cluster {
     /// Small blocks and short times. The nodes are named `n0`, `n1` and so on.
     pub fn new(seed: u64, profile: &str, nodes: usize) -> Self {
         let simulation = Simulation::with_profile(seed, profile.parse::<Profile>().unwrap());
-        let hosts: Vec<_> = (0..nodes).map(|rank| simulation.add_node(&format!("n{rank}"))).collect();
+        let hosts: Vec<_> =
+            (0..nodes).map(|rank| simulation.add_node(&format!("n{rank}"))).collect();
         let config = Config::new(hosts.iter().map(|host| host.address(7000)).collect())
             .block_events(3)
             .fragment_size(48)
@@ -124,7 +129,8 @@ impl Cluster {
 
     pub fn start_node(&self, rank: usize, habits: &Habits) {
         let (config, habits, shared) = (self.config.clone(), habits.clone(), self.shared.clone());
-        self.hosts[rank].boot(move |host| live(host, rank, config.clone(), habits.clone(), shared.clone()));
+        self.hosts[rank]
+            .boot(move |host| live(host, rank, config.clone(), habits.clone(), shared.clone()));
     }
 
     /// Stops the run from rank 0, and waits for all nodes to end.
@@ -148,7 +154,13 @@ impl Cluster {
     }
 }
 
-async fn live(host: evfab_sim::Node, rank: usize, config: Config, habits: Habits, shared: Rc<Shared>) {
+async fn live(
+    host: evfab_sim::Node,
+    rank: usize,
+    config: Config,
+    habits: Habits,
+    shared: Rc<Shared>,
+) {
     // An injected fault may spoil a registration.
     let start = |_| {
         let (transport, record) = (host.open(), shared.record.clone());
@@ -166,7 +178,9 @@ async fn live(host: evfab_sim::Node, rank: usize, config: Config, habits: Habits
             Ok(true) => return,
             Ok(false) if shared.wants_stop.get() => life.0.stop(),
             Ok(false) => {}
-            Err(error) => return shared.record.borrow_mut().errors.push(format!("{rank}: {error}")),
+            Err(error) => {
+                return shared.record.borrow_mut().errors.push(format!("{rank}: {error}"));
+            }
         }
     }
 }

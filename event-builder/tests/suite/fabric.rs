@@ -23,10 +23,17 @@ fn open_end() -> End<LibfabricTransport> {
     End::new(Options::new().provider("tcp").open().unwrap(), &LinkOptions::new().liveness(LIVENESS))
 }
 
-fn run_until(ends: &mut [End<LibfabricTransport>; 2], mut is_done: impl FnMut(&mut [End<LibfabricTransport>; 2]) -> bool) {
+fn run_until(
+    ends: &mut [End<LibfabricTransport>; 2],
+    mut is_done: impl FnMut(&mut [End<LibfabricTransport>; 2]) -> bool,
+) {
     let start = Instant::now();
     while !is_done(ends) {
-        assert!(start.elapsed() < Duration::from_secs(30), "stuck in {:?}", ends.each_ref().map(End::state));
+        assert!(
+            start.elapsed() < Duration::from_secs(30),
+            "stuck in {:?}",
+            ends.each_ref().map(End::state)
+        );
         ends.iter_mut().for_each(End::turn);
         std::thread::sleep(millis(1));
     }
@@ -50,7 +57,9 @@ fn dropped_packets_fail_a_link_and_a_new_one_to_the_restarted_peer_works() {
         command.args(["--map-root-user", "--net"]).arg(program);
         command
     };
-    let probe = isolated("sh".as_ref()).args(["-c", "ip link set lo up && nft add table ip probe"]).output();
+    let probe = isolated("sh".as_ref())
+        .args(["-c", "ip link set lo up && nft add table ip probe"])
+        .output();
     if !probe.is_ok_and(|probe| probe.status.success()) {
         return skip("this needs `unshare`, `ip`, `nft` and the right to make a network namespace");
     }
@@ -65,9 +74,10 @@ fn drop_packets_in_this_namespace() {
     let mut ends = [open_end(), open_end()];
     let address = ends[1].listen(&"127.0.0.1:7000".parse().unwrap());
     connect_and_greet(&mut ends, &address);
-for is_sending in [false, true] {
-
-        shell("nft add table ip cut && nft 'add chain ip cut in { type filter hook input priority 0; policy drop; }'");
+    for is_sending in [false, true] {
+        shell(
+            "nft add table ip cut && nft 'add chain ip cut in { type filter hook input priority 0; policy drop; }'",
+        );
         // Only turns that leave the link open are timed, so a slow machine cannot fail this.
         let cut = Instant::now();
         let mut open_after_turn = Duration::ZERO;
@@ -88,11 +98,14 @@ for is_sending in [false, true] {
         ends[1] = open_end();
         ends[1].listen(&address);
         ends[0].turn();
-        assert_eq!((ends[0].state(), ends[0].link().push(b"old")), (silent, Err(SendError::Ended))); connect_and_greet(&mut ends, &address); } }
+        assert_eq!((ends[0].state(), ends[0].link().push(b"old")), (silent, Err(SendError::Ended)));
+        connect_and_greet(&mut ends, &address);
+    }
+}
 
 fn connect_and_greet(ends: &mut [End<LibfabricTransport>; 2], address: &Address) {
-        ends[0].dial(address);
-        run_until(ends, |ends| ends[0].state() == LinkState::Open);
-        ends[0].link().push(b"alive").unwrap();
-        run_until(ends, |ends| ends[1].take_messages() == [b"alive"]);
+    ends[0].dial(address);
+    run_until(ends, |ends| ends[0].state() == LinkState::Open);
+    ends[0].link().push(b"alive").unwrap();
+    run_until(ends, |ends| ends[1].take_messages() == [b"alive"]);
 }

@@ -24,7 +24,8 @@ fn paced() -> Habits {
 /// Asserts that between two times exactly these nodes built, and exactly these were missing.
 #[track_caller]
 fn assert_phase(record: &Record, from: Time, to: Time, builders: &[usize], missing: &[usize]) {
-    let seen: BTreeSet<_> = record.between(from, to).map(|event| (event.builder, &event.missing[..])).collect();
+    let seen: BTreeSet<_> =
+        record.between(from, to).map(|event| (event.builder, &event.missing[..])).collect();
     assert_eq!(seen, builders.iter().map(|builder| (*builder, missing)).collect());
 }
 
@@ -32,7 +33,8 @@ fn assert_phase(record: &Record, from: Time, to: Time, builders: &[usize], missi
 #[track_caller]
 fn assert_none_lost(record: &Record, from: Time, to: Time) {
     let middle = (from + (to - from) / 4)..(to - (to - from) / 4);
-    let mut ids = record.delivered.iter().filter(|(_, event)| middle.contains(&event.at)).map(|(id, _)| *id);
+    let mut ids =
+        record.delivered.iter().filter(|(_, event)| middle.contains(&event.at)).map(|(id, _)| *id);
     let (first, last) = (ids.next().unwrap(), ids.next_back().unwrap());
     assert_eq!((first..last).find(|id| !record.delivered.contains_key(id)), None);
 }
@@ -40,7 +42,12 @@ fn assert_none_lost(record: &Record, from: Time, to: Time) {
 #[test]
 fn a_dead_nodes_share_moves_to_the_living_and_back_when_it_restarts() {
     for profile in PROFILES {
-        for kind in [FaultKind::Crash, FaultKind::PowerLoss, FaultKind::Partition, FaultKind::OneWayPartition] {
+        for kind in [
+            FaultKind::Crash,
+            FaultKind::PowerLoss,
+            FaultKind::Partition,
+            FaultKind::OneWayPartition,
+        ] {
             let cluster = Cluster::new(1, profile, 4);
             cluster.simulation.inject(Fault::new(kind, "n2").at(millis(10)).lasting(millis(30)));
             cluster.start(&paced());
@@ -64,7 +71,8 @@ fn a_dry_source_is_waited_for_once_and_then_named() {
     cluster.start_node(2, &paced());
     cluster.simulation.run_for(millis(70));
     let record = cluster.stop();
-    let first_incomplete = record.delivered.values().find(|event| !event.missing.is_empty()).unwrap();
+    let first_incomplete =
+        record.delivered.values().find(|event| !event.missing.is_empty()).unwrap();
     assert!((at(12)..at(16)).contains(&first_incomplete.at), "{first_incomplete:?}");
     assert_phase(&record, at(20), at(40), &[0, 1, 2], &[1]);
     assert!(record.between(at(20), at(40)).count() > 800, "a deadline for each block is too slow");
@@ -92,7 +100,9 @@ fn of_two_nodes_the_survivor_goes_on() {
     for (quorum, loses_half) in [(None, true), (Some(1), false)] {
         let mut cluster = Cluster::new(4, "sim", 2);
         cluster.config.quorum = quorum;
-        cluster.simulation.inject(Fault::new(FaultKind::Crash, "n1").at(millis(5)).lasting(millis(30)));
+        cluster
+            .simulation
+            .inject(Fault::new(FaultKind::Crash, "n1").at(millis(5)).lasting(millis(30)));
         cluster.start(&paced());
         cluster.simulation.run_for(millis(60));
         let record = cluster.stop();
@@ -103,14 +113,19 @@ fn of_two_nodes_the_survivor_goes_on() {
     }
 }
 
-/// The restarted node hears only from nodes that are behind the blocks it has sent to a fifth.
+/// The source restarts at once, while some of its blocks wait at a builder that it cannot reach.
 #[test]
 fn a_restarted_source_repeats_no_block() {
     for seed in 0..20 {
         let cluster = Cluster::new(seed, "sim", 5);
-        let cut = |peer| Fault::new(FaultKind::Partition, "n0").peer(peer).at(millis(5)).lasting(millis(25));
-        ["n1", "n2", "n4"].map(|peer| cluster.simulation.inject(cut(peer)));
-        let crash = Fault::new(FaultKind::Crash, "n4").at(micros(4000 + 100 * seed)).lasting(micros(10));
+        let cut = |peer| {
+            Fault::new(FaultKind::Partition, "n0").peer(peer).at(millis(5)).lasting(millis(25))
+        };
+        for peer in ["n1", "n2", "n4"] {
+            cluster.simulation.inject(cut(peer));
+        }
+        let crash =
+            Fault::new(FaultKind::Crash, "n4").at(micros(4000 + 100 * seed)).lasting(micros(10));
         cluster.simulation.inject(crash);
         cluster.start(&paced());
         cluster.simulation.run_for(millis(60));
@@ -150,8 +165,10 @@ fn chaos_run(seed: u64) -> (u64, bool) {
         let first = random.random_range(0..nodes);
         for mortal in (first..).take(if nodes == 2 { 0 } else { nodes / 2 }) {
             for _ in 0..random.random_range(0..=2) {
-                let death = Fault::new(deaths[random.random_range(0..2)], format!("n{}", mortal % nodes));
-                let (start, length) = (random.random_range(1..14_000), random.random_range(1..6000));
+                let death =
+                    Fault::new(deaths[random.random_range(0..2)], format!("n{}", mortal % nodes));
+                let (start, length) =
+                    (random.random_range(1..14_000), random.random_range(1..6000));
                 cluster.simulation.inject(death.at(micros(start)).lasting(micros(length)));
             }
         }

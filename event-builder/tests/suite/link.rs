@@ -52,7 +52,8 @@ impl<T: Transport> End<T> {
         for event in events {
             match (event.kind, &mut self.link) {
                 (EventKind::Request(request), link) => {
-                    let accepted = self.acceptor.as_ref().unwrap().accept(request, &AcceptOptions::new());
+                    let accepted =
+                        self.acceptor.as_ref().unwrap().accept(request, &AcceptOptions::new());
                     *link = Some(Link::new(accepted.unwrap(), &self.memory, now));
                 }
                 (kind, Some(link)) if link.channel().id() == event.source => {
@@ -85,7 +86,8 @@ impl Pair {
     fn listening(profile: &str, b_options: &LinkOptions) -> Self {
         let simulation = Simulation::with_profile(1, profile.parse::<Profile>().unwrap());
         let hosts = ["a", "b"].map(|name| simulation.add_node(name));
-        let (a, mut b) = (End::new(hosts[0].open(), &options()), End::new(hosts[1].open(), b_options));
+        let (a, mut b) =
+            (End::new(hosts[0].open(), &options()), End::new(hosts[1].open(), b_options));
         Self { address: b.listen(&hosts[1].address(1)), a, b, simulation }
     }
 
@@ -127,7 +129,9 @@ fn messages_of_every_size_arrive_in_order_and_a_finish_confirms_it() {
                 }
                 assert_eq!(result, Err(SendError::Stalled));
                 pair.run(micros(20));
-                assert!(pair.b.inbox.iter().all(|delivery| matches!(delivery.tag(), None | Some(7))));
+                assert!(
+                    pair.b.inbox.iter().all(|delivery| matches!(delivery.tag(), None | Some(7)))
+                );
                 received.extend(pair.b.take_messages());
             }
         }
@@ -196,7 +200,9 @@ fn a_close_without_a_finish_is_a_failure() {
 
 #[test]
 fn silence_fails_a_link_within_its_liveness_time_and_a_new_link_works() {
-    for (profile, is_sending) in PROFILES.into_iter().flat_map(|profile| [(profile, false), (profile, true)]) {
+    for (profile, is_sending) in
+        PROFILES.into_iter().flat_map(|profile| [(profile, false), (profile, true)])
+    {
         let mut pair = Pair::open(profile, &options());
         let cut = Fault::new(FaultKind::Partition, "b").at(pair.simulation.now() - Time::ZERO);
         pair.simulation.inject(cut.lasting(millis(6)));

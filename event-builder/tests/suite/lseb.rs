@@ -22,7 +22,10 @@ const FILE: &str = r#"{
 fn a_file_reads_the_same_however_it_was_saved() {
     let plain = LsebConfig::parse(FILE.as_bytes()).unwrap();
     let addresses = ["127.0.0.1:7001", "localhost:7000"].map(|address| address.parse().unwrap());
-    assert_eq!(plain.config, Config::new(addresses.into()).fragment_size(288).block_events(500).credits(12));
+    assert_eq!(
+        plain.config,
+        Config::new(addresses.into()).fragment_size(288).block_events(500).credits(12)
+    );
     assert_eq!((plain.mean, plain.std_dev, plain.frequency), (150, 30, 1_000_000));
     assert_eq!(plain.names, ["zeta", "alpha"]);
     let with_mark = format!("\u{feff}{FILE}");
@@ -31,7 +34,10 @@ fn a_file_reads_the_same_however_it_was_saved() {
         with_mark.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         with_mark.encode_utf16().flat_map(u16::to_be_bytes).collect(),
         FILE.replace('\n', "\r\n").into(),
-        FILE.replace("\"500\"", "500").replace("\"7000\"", "7000.0").replace("\"1000000\"", "1e6").into(),
+        FILE.replace("\"500\"", "500")
+            .replace("\"7000\"", "7000.0")
+            .replace("\"1000000\"", "1e6")
+            .into(),
         FILE.replace("\"12\"", "\" 12 \"").replace("HOST\": \"", "HOST \": \" ").into(),
         FILE.replace("  ", "\u{a0}\t").into(),
         FILE.replace("GENERAL", "general").into(),
@@ -81,7 +87,8 @@ fn the_wire_mode_sends_and_takes_lsebs_messages() {
     let mut node = LsebNode::new(hosts[1].open(), &config, 1, Generator::default(), drop).unwrap();
 
     let peer = hosts[0].open();
-    let (acceptor, pool) = (peer.listen(&hosts[0].address(1), 0).unwrap(), peer.pool(32, 960).unwrap());
+    let (acceptor, pool) =
+        (peer.listen(&hosts[0].address(1), 0).unwrap(), peer.pool(32, 960).unwrap());
     let outgoing = peer.connect(&hosts[1].address(1), &ConnectOptions::new().context(1)).unwrap();
     let (mut incoming, mut received, mut events) = (None, 0, Vec::new());
     for _ in 0..500 {
@@ -91,7 +98,8 @@ fn the_wire_mode_sends_and_takes_lsebs_messages() {
             match event.kind {
                 EventKind::Request(request) => {
                     assert_eq!(request.data(), b"");
-                    let channel = incoming.insert(acceptor.accept(request, &AcceptOptions::new()).unwrap());
+                    let channel =
+                        incoming.insert(acceptor.accept(request, &AcceptOptions::new()).unwrap());
                     (0..ROUNDS).for_each(|_| channel.receive(pool.take().unwrap(), 0).unwrap());
                 }
                 EventKind::Connected if event.context == 1 => {

@@ -2,8 +2,8 @@
 
 mod building;
 mod cluster;
-mod failures;
 mod fabric;
+mod failures;
 mod link;
 mod lseb;
 mod mesh;

@@ -126,7 +126,11 @@ fn a_doubled_rank_is_refused_and_the_first_keeps_its_links() {
     let mut site = Site::new();
     (0..3).for_each(|rank| site.start(rank, site.options(rank)));
     site.start(3, site.options(2));
-    assert_eq!(site.members[3].refusal(), None, "it may be a restart, whose old link is yet to fail");
+    assert_eq!(
+        site.members[3].refusal(),
+        None,
+        "it may be a restart, whose old link is yet to fail"
+    );
     site.run(millis(6));
     assert_eq!(site.members[3].refusal(), Some(Refusal::RankTaken(2)));
     assert!(!site.members[2].events.iter().any(|event| matches!(event, MeshEvent::Down(..))));
@@ -145,7 +149,8 @@ fn strangers_and_junk_leave_the_other_links_alone() {
     site.run(micros(200));
     stranger.poll(&mut Vec::new());
     let pool = stranger.pool(4, 8).unwrap();
-    let admitted = channels.each_ref().map(|channel| channel.send_copy(&pool, &b"junk"[..], 0).is_ok());
+    let admitted =
+        channels.each_ref().map(|channel| channel.send_copy(&pool, &b"junk"[..], 0).is_ok());
     assert_eq!(admitted, [false, false, false, true]);
     site.run(micros(200));
     let junk = Trouble::Link(LinkError::Protocol(Violation::NotALink));

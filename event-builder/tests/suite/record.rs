@@ -17,7 +17,7 @@ pub struct Record {
     /// Each event and source.
     pub supplied: BTreeSet<(u64, usize)>,
     pub supplied_twice: usize,
- pub delivered: BTreeMap<u64, Delivered>,
+    pub delivered: BTreeMap<u64, Delivered>,
     /// The last counts of each life that has ended.
     pub lives: Vec<Stats>,
     pub errors: Vec<String>,
@@ -34,15 +34,22 @@ impl Record {
             let id = event.id();
             let mut missing: Vec<_> = (0..nodes).collect();
             for fragment in event.fragments() {
-                assert!(self.supplied.contains(&(id, fragment.source)), "{fragment:?} of {id} is made up");
+                assert!(
+                    self.supplied.contains(&(id, fragment.source)),
+                    "{fragment:?} of {id} is made up"
+                );
                 assert_eq!(fragment.payload, payload(id, fragment.source));
                 missing.retain(|source| *source != fragment.source);
             }
             assert_eq!(event.missing().collect::<Vec<_>>(), missing);
-            let integrity = if missing.is_empty() { Integrity::Whole } else { Integrity::Incomplete };
+            let integrity =
+                if missing.is_empty() { Integrity::Whole } else { Integrity::Incomplete };
             assert_eq!(event.integrity(), integrity);
             let earlier = self.delivered.insert(id, Delivered { builder, missing, at });
-            assert!(earlier.is_none(), "event {id} came to {builder} at {at:?}, and before: {earlier:?}");
+            assert!(
+                earlier.is_none(),
+                "event {id} came to {builder} at {at:?}, and before: {earlier:?}"
+            );
         }
     }
 

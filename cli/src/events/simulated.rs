@@ -1,0 +1,141 @@
+//! All nodes in the simulator.
+
+use std::cell::{Cell, RefCell};
+use std::path::Path;
+use std::rc::Rc;
+use std::task::Waker;
+use std::time::Duration;
+
+use evfab_api::Transport;
+use evfab_event_builder::{Config, Drive, Generator, Node};
+use evfab_sim::{Plan, Profile, SimTransport, Simulation};
+
+use super::life::{Journal, Life};
+use super::settings::Settings;
+use super::view::Board;
+use super::{Args, Outcome};
+use crate::failure::Failure;
+use crate::interrupt::Interrupt;
+
+const PORT: u16 = 7000;
+/// Virtual time between two looks at the run.
+const SLICE: Duration = Duration::from_millis(1);
+/// The length of a run that was given none, in rounds of one block for each node.
+const SHORT_RUN: u64 = 100;
+
+/// What the nodes' tasks share with the loop that watches them.
+struct Run {
+    settings: Settings,
+    config: Config,
+    board: RefCell<Board>,
+    running: Cell<usize>,
+    wants_stop: Cell<bool>,
+    failure: RefCell<Option<Failure>>,
+}
+
+pub(super) fn run(
+    mut settings: Settings,
+    profile: Option<Profile>,
+    args: &Args,
+) -> Result<Outcome, Failure> {
+    let plan = args
+        .failures
+        .faults
+        .as_deref()
+        .map(load_plan)
+        .transpose()?
+        .unwrap_or_else(|| Plan::new([]));
+    settings.seed = args.seed.or(plan.seed()).unwrap_or(0);
+    if settings.duration.is_none() {
+        settings.events.get_or_insert(SHORT_RUN * (settings.nodes * settings.block_events) as u64);
+    }
+    let profile = profile.or(plan.profile()).unwrap_or_default();
+    let simulation = Simulation::with_profile(settings.seed, profile);
+    let hosts: Vec<_> =
+        (0..settings.nodes).map(|rank| simulation.add_node(&format!("node{rank}"))).collect();
+    simulation.apply(&plan);
+    simulation.check_faults().map_err(Failure::usage)?;
+    let run = Rc::new(Run {
+        config: settings.config(hosts.iter().map(|host| host.address(PORT)).collect()),
+        board: RefCell::new(Board::new(profile, settings.nodes, settings.nodes)),
+        running: Cell::new(0),
+        wants_stop: Cell::new(false),
+        failure: RefCell::new(None),
+        settings,
+    });
+    for (rank, host) in hosts.iter().enumerate() {
+        let run = run.clone();
+        host.boot(move |host| live(run.clone(), host, rank));
+    }
+    let interrupt = Interrupt::watch(Waker::noop().clone())?;
+    loop {
+        simulation.run_for(SLICE);
+        run.wants_stop.set(run.wants_stop.get() || interrupt.has_come());
+        run.board.borrow_mut().refresh();
+        if run.running.get() == 0 {
+            break;
+        }
+    }
+    let mut summary = run.board.borrow().close();
+    summary.trace_hash = Some(format!("{:016x}", simulation.trace_hash()));
+    Ok(Outcome { summary, failure: run.failure.take() })
+}
+
+fn load_plan(path: &Path) -> Result<Plan, Failure> {
+    Plan::load(path).map_err(Failure::usage)
+}
+
+async fn live(run: Rc<Run>, host: evfab_sim::Node, rank: usize) {
+    let result = async { Running::start(&run, &host, rank)?.run().await }.await;
+    match result {
+        // A node that restarts after this would wait for a run that is over.
+        Ok(()) => run.wants_stop.set(true),
+        Err(Failure::Run(problem)) => {
+            run.failure.borrow_mut().get_or_insert(Failure::Run(format!("node{rank}: {problem}")));
+        }
+        Err(usage) => drop(run.failure.borrow_mut().get_or_insert(usage)),
+    }
+}
+
+/// A node whose last report reaches the board even when a crash drops its task.
+struct Running<'a> {
+    run: &'a Run,
+    rank: usize,
+    life: Life<Node<SimTransport, Generator, Journal>>,
+    has_ended: bool,
+}
+
+impl<'a> Running<'a> {
+    fn start(run: &'a Run, host: &evfab_sim::Node, rank: usize) -> Result<Self, Failure> {
+        let Run { settings, config, .. } = run;
+        let journal = Journal::open(settings, rank)?;
+        let transport = host.open_with(&settings.transport_options());
+        let node = Node::new(transport, config, rank, settings.generator(rank), journal.clone())?;
+        run.running.set(run.running.get() + 1);
+        Ok(Self { run, rank, life: Life::new(node, journal, settings), has_ended: false })
+    }
+
+    async fn run(mut self) -> Result<(), Failure> {
+        loop {
+            let now = self.life.node.transport().now();
+            let end = self.life.tend(self.run.wants_stop.get(), now)?;
+            self.run.board.borrow_mut().current[self.rank] = self.life.report();
+            let result = self.life.node.run_until(end.min(now + SLICE)).await;
+            self.has_ended = !matches!(result, Ok(false));
+            if result? {
+                return self.life.tend(false, now).map(drop);
+            }
+        }
+    }
+}
+
+impl Drop for Running<'_> {
+    fn drop(&mut self) {
+        let mut board = self.run.board.borrow_mut();
+        board.current[self.rank] = self.life.report();
+        if !self.has_ended {
+            board.on_death(self.rank);
+        }
+        self.run.running.set(self.run.running.get() - 1);
+    }
+}

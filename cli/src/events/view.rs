@@ -1,0 +1,206 @@
+//! The live view on standard error, and the summary.
+
+use std::fmt::{self, Write};
+use std::time::{Duration, Instant};
+
+use evfab_event_builder::{Account, PeerStats};
+use indicatif::{ProgressBar, ProgressStyle};
+use serde::Serialize;
+
+use super::life::Report;
+use crate::output;
+
+const REFRESH: Duration = Duration::from_secs(1);
+/// With more peers, the view shows those that are down or waited for most.
+const PEERS_SHOWN: usize = 16;
+
+/// The sums over all lives of all nodes that this process knows.
+#[derive(Clone, Default, Serialize)]
+pub(super) struct Summary {
+    backend: String,
+    nodes: usize,
+    seconds: f64,
+    pub(super) events_built: u64,
+    events_incomplete: u64,
+    pub(super) events_corrupt: u64,
+    /// Known only where all nodes are.
+    events_lost: Option<u64>,
+    events_total: Option<u64>,
+    events_per_s: f64,
+    wire_gbit_per_s: f64,
+    pub(super) nodes_died: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) trace_hash: Option<String>,
+    peers: Vec<PeerSummary>,
+    #[serde(skip)]
+    wire_bytes: u64,
+}
+
+/// The traffic to one rank.
+#[derive(Clone, Copy, Default, Serialize)]
+struct PeerSummary {
+    bytes_sent: u64,
+    stalls: u64,
+    stalled_s: f64,
+    link_failures: u64,
+    #[serde(skip)]
+    links_down: usize,
+}
+
+impl PeerSummary {
+    fn add(&mut self, peer: &PeerStats, is_current: bool) {
+        self.bytes_sent += peer.bytes_sent;
+        self.stalls += peer.stalls;
+        self.stalled_s += peer.stalled_for.as_secs_f64();
+        self.link_failures += peer.failures;
+        self.links_down += usize::from(is_current && !peer.is_up);
+    }
+}
+
+/// The latest report of each node here, and the last of each life that has ended in a death.
+pub(super) struct Board {
+    backend: String,
+    nodes: usize,
+    pub(super) current: Vec<Report>,
+    dead: Vec<Report>,
+    bar: ProgressBar,
+    shown: (Instant, Summary),
+}
+
+impl Board {
+    pub(super) fn new(backend: impl fmt::Display, nodes: usize, nodes_here: usize) -> Self {
+        let style =
+            ProgressStyle::with_template("{msg}").unwrap_or_else(|_| ProgressStyle::default_bar());
+        Self {
+            backend: backend.to_string(),
+            nodes,
+            current: vec![Report::default(); nodes_here],
+            dead: Vec::new(),
+            bar: ProgressBar::no_length().with_style(style),
+            shown: (Instant::now(), Summary::default()),
+        }
+    }
+
+    pub(super) fn on_death(&mut self, index: usize) {
+        self.dead.push(std::mem::take(&mut self.current[index]));
+    }
+
+    pub(super) fn note(&self, text: impl fmt::Display) {
+        self.bar.suspend(|| output::note(text));
+    }
+
+    pub(super) fn summary(&self) -> Summary {
+        let lives = || self.current.iter().chain(&self.dead);
+        let account = Account::of(lives().map(|life| &life.stats));
+        let seconds = lives().map(|life| life.elapsed).max().unwrap_or_default().as_secs_f64();
+        let wire_bytes = lives().map(|life| life.stats.wire_bytes).sum();
+        let mut peers = vec![PeerSummary::default(); self.nodes];
+        for (index, life) in lives().enumerate() {
+            let pairs = peers.iter_mut().zip(&life.stats.peers);
+            pairs.for_each(|(sum, peer)| sum.add(peer, index < self.current.len()));
+        }
+        let knows_all = self.current.len() == self.nodes;
+        Summary {
+            backend: self.backend.clone(),
+            nodes: self.nodes,
+            seconds,
+            events_built: account.built,
+            events_incomplete: account.incomplete,
+            events_corrupt: account.corrupt,
+            events_lost: knows_all.then_some(account.lost),
+            events_total: knows_all.then_some(account.total),
+            events_per_s: per_second(account.built, seconds),
+            wire_gbit_per_s: gbit_per_s(wire_bytes, seconds),
+            nodes_died: self.dead.len(),
+            trace_hash: None,
+            peers,
+            wire_bytes,
+        }
+    }
+
+    /// Shows the rates since the last time, once a second: in place on a terminal.
+    pub(super) fn refresh(&mut self) {
+        if self.shown.0.elapsed() < REFRESH {
+            return;
+        }
+        let summary = self.summary();
+        let text = rates(&self.shown.1, &summary);
+        self.shown = (Instant::now(), summary);
+        if self.bar.is_hidden() { output::note(text) } else { self.bar.set_message(text) }
+    }
+
+    pub(super) fn close(&self) -> Summary {
+        self.bar.finish_and_clear();
+        self.summary()
+    }
+}
+
+fn per_second(count: u64, seconds: f64) -> f64 {
+    if seconds > 0.0 { count as f64 / seconds } else { 0.0 }
+}
+
+fn gbit_per_s(bytes: u64, seconds: f64) -> f64 {
+    per_second(bytes, seconds) * 8e-9
+}
+
+fn rates(before: &Summary, now: &Summary) -> String {
+    let seconds = now.seconds - before.seconds;
+    let mut text = format!(
+        "{:.3} s: {:.0} events a second, {:.2} Gb/s on the wire; {} built, {} incomplete, {} corrupt",
+        now.seconds,
+        per_second(now.events_built - before.events_built, seconds),
+        gbit_per_s(now.wire_bytes - before.wire_bytes, seconds),
+        now.events_built,
+        now.events_incomplete,
+        now.events_corrupt
+    );
+    let earlier = |rank: usize| before.peers.get(rank).copied().unwrap_or_default();
+    let waited = |rank: usize| now.peers[rank].stalled_s - earlier(rank).stalled_s;
+    let mut ranks: Vec<_> = (0..now.nodes).collect();
+    ranks.sort_by(|&a, &b| {
+        now.peers[b].links_down.cmp(&now.peers[a].links_down).then(waited(b).total_cmp(&waited(a)))
+    });
+    ranks.truncate(PEERS_SHOWN);
+    ranks.sort_unstable();
+    for rank in ranks {
+        let peer = now.peers[rank];
+        let _ = write!(
+            text,
+            "\n  to rank {rank}: {:.2} Gb/s, {} stalls for {:.3} s",
+            gbit_per_s(peer.bytes_sent - earlier(rank).bytes_sent, seconds),
+            peer.stalls - earlier(rank).stalls,
+            waited(rank)
+        );
+        if peer.links_down > 0 {
+            let _ = write!(text, ", links down: {}", peer.links_down);
+        }
+    }
+    text
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            backend, nodes, seconds, events_built, events_incomplete, events_corrupt, ..
+        } = self;
+        let clock = if self.trace_hash.is_some() { " of simulated time" } else { "" };
+        let scope = if self.events_total.is_none() { "one of " } else { "" };
+        writeln!(f, "{scope}{nodes} nodes on {backend}, {seconds:.3} s{clock}")?;
+        write!(
+            f,
+            "events: {events_built} built, {events_incomplete} incomplete, {events_corrupt} corrupt"
+        )?;
+        if let Some((lost, total)) = self.events_lost.zip(self.events_total) {
+            write!(f, ", {lost} lost, of {total}")?;
+        }
+        let Self { events_per_s, wire_gbit_per_s, nodes_died, .. } = self;
+        write!(
+            f,
+            "\nrate:   {events_per_s:.0} events a second, {wire_gbit_per_s:.2} Gb/s on the wire"
+        )?;
+        if *nodes_died > 0 {
+            write!(f, "\ndeaths: {nodes_died}")?;
+        }
+        self.trace_hash.iter().try_for_each(|hash| write!(f, "\ntrace:  {hash}"))
+    }
+}
