@@ -112,13 +112,15 @@ pub(super) fn drive<T: Transport>(
     plan: &Plan,
 ) -> Result<Measurement, Failure> {
     let mut side = Side::new(transport, channel, plan)?;
-    let (mut message, start) = (vec![0u8; plan.size], Instant::now());
-    while start.elapsed() < plan.duration {
+    let (mut message, mut pushed, start) = (vec![0u8; plan.size], 0, Instant::now());
+    // However short the run, some batch must follow the one that starts the receiver's clock.
+    while start.elapsed() < plan.duration || pushed * plan.size < 4 * BATCH_SIZE.max(plan.size) {
         for _ in 0..BURST {
             if !side.push(&message)? {
                 break;
             }
-            message[0] = message[0].wrapping_add(1);
+            pushed += 1;
+            message[0] = pushed as u8;
         }
         side.turn(drop)?;
     }

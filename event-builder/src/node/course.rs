@@ -24,7 +24,8 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
         }
         // No builder passes a source that it waits for, so this one has been left behind.
         if self.has_joined() {
-            self.readout.skip_to(status.floor, &mut self.stats);
+            let front = self.roster.distant_front(status.position, self.readout.next_block());
+            self.readout.skip_to(status.floor.max(front.unwrap_or(0)), &mut self.stats);
         }
     }
 

@@ -148,6 +148,14 @@ impl Roster {
         self.lead_limit
     }
 
+    /// The position of a majority, if that is further ahead of `next_block` than a healthy run or
+    /// a restart explains. `heard` is the position that has just changed.
+    pub(super) fn distant_front(&self, heard: u64, next_block: u64) -> Option<u64> {
+        let distant = next_block.saturating_add(2 * self.window);
+        let front = (heard > distant).then(|| nth_highest(&mut self.positions(), self.quorum));
+        front.flatten().filter(|front| *front > distant)
+    }
+
     pub(super) fn has_quorum(&self) -> bool {
         self.positions().len() + 1 >= self.quorum
     }
