@@ -218,6 +218,7 @@ impl<T: Transport, S: Source, K: Sink> Drive for LsebNode<T, S, K> {
     /// Leaves at once, which ends the run for the LSEB nodes too.
     fn stop(&mut self) {
         self.is_stopped = true;
+        self.builder.waker().wake_by_ref();
     }
 
     fn joined_at(&self) -> Option<Time> {

@@ -239,7 +239,10 @@ impl<T: Transport, S: Source, K: Sink> Drive for Node<T, S, K> {
 
     /// Ends the run on all nodes, after the last event that any source has read.
     fn stop(&mut self) {
-        self.begin_stop(self.transport.now());
+        if self.stop.is_none() {
+            self.begin_stop(self.transport.now());
+            self.builder.waker().wake_by_ref();
+        }
     }
 
     fn joined_at(&self) -> Option<Time> {

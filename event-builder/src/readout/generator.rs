@@ -51,10 +51,15 @@ impl Generator {
         let (start, first) = *self.start.get_or_insert((packer.now(), packer.next_event()));
         let supplied = u128::from(packer.next_event().saturating_sub(first));
         let happened = (packer.now() - start).as_nanos() * rate / NANOS_PER_SECOND;
+        if supplied > happened {
+            // The node has skipped events, to a point where the other sources' clocks are.
+            self.start = None;
+            return self.due(packer);
+        }
         let wanted = u128::from(packer.wanted());
         let nanos = ((supplied + wanted) * NANOS_PER_SECOND).div_ceil(rate);
         let all_due = start + Duration::from_nanos(nanos.try_into().unwrap_or(u64::MAX));
-        (happened.saturating_sub(supplied).min(wanted) as u64, all_due)
+        ((happened - supplied).min(wanted) as u64, all_due)
     }
 }
 
