@@ -6,7 +6,9 @@
 //!
 //! - [`Simulation`] is one run, and a [`Node`] opens transports and runs tasks in it.
 //! - A [`Fault`] is scripted or drawn by [`Chaos`]. A [`Plan`] records and replays a run's faults.
+//! - A [`Campaign`] runs a test over many seeds, and shrinks a failure to the fewest faults.
 
+mod campaign;
 mod chaos;
 #[allow(unsafe_code)]
 mod dma;
@@ -22,8 +24,10 @@ mod runtime;
 mod simulation;
 mod sleeper;
 mod timeline;
+pub mod torture;
 mod world;
 
+pub use campaign::{BadSeeds, Campaign, Failure, Run, Summary, parse_seeds};
 pub use chaos::Chaos;
 pub use executor::{Task, next_events};
 pub use fault::{Fault, FaultKind, RegistrationCause};
@@ -42,7 +46,21 @@ fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
+/// Adds a word to a hash that is the same on every machine and in every build.
+#[inline]
+fn mix(hash: u64, word: u64) -> u64 {
+    (hash.rotate_left(23) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
 /// Saturates, as [`Time`](evfab_api::Time) does.
 fn nanos(duration: std::time::Duration) -> u64 {
     duration.as_nanos().try_into().unwrap_or(u64::MAX)
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/simulator.md")]
+struct Reference;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/testing.md")]
+struct Guide;

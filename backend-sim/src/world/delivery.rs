@@ -18,12 +18,12 @@ use evfab_api::{Access, RawError};
 use super::World;
 use super::agenda::Action;
 use super::packet::{Body, HEADER_BYTES, Payload, Write};
-use super::state::{EndpointId, Stage};
+use super::state::{Completion, EndpointId, Stage};
 use crate::dma::Spans;
 
 /// A stream brings a write of this size in two parts, with this pause.
 const SPLIT_WRITES_FROM: usize = 1024;
-const WRITE_PAUSE: Duration = Duration::from_micros(5);
+const WRITE_PAUSE: Duration = Duration::from_micros(10);
 /// Bounds the memory that is kept for copies to come.
 const MAX_SPARES: usize = 1024;
 const LARGEST_SPARE: usize = 256 << 10;
@@ -190,7 +190,7 @@ impl World {
         if let Some(value) = write.notification {
             let receives = &mut self.endpoints[id].receives;
             let consumed = uses_receive.then(|| receives.pop_front()).flatten().map(|r| r.op);
-            self.notify(process, Entry::Notification { value, consumed });
+            self.enqueue(process, Completion::Good(Entry::Notification { value, consumed }));
         }
         self.acknowledge(id, write.op);
         None
