@@ -203,6 +203,7 @@ unsafe impl Provider for LibfabricProvider {
     }
 
     fn fence(&mut self, channel: HandleId, op: OpId) -> Result<(), RawError> {
+        op.check_housekeeping()?;
         // SAFETY: the write has no memory, and `post` gives a proper context.
         self.post(channel, op, Call::Write, |endpoint, context| unsafe {
             endpoint.write(&[], None, None, context)
@@ -210,6 +211,7 @@ unsafe impl Provider for LibfabricProvider {
     }
 
     fn peek(&mut self, channel: HandleId, op: OpId) -> Result<(), RawError> {
+        op.check_housekeeping()?;
         if self.family != Family::Sockets {
             return Err(RawError::of_call(Call::Recv, errno::ENOSYS));
         }
@@ -218,6 +220,7 @@ unsafe impl Provider for LibfabricProvider {
     }
 
     fn discard(&mut self, channel: HandleId, op: OpId) -> Result<(), RawError> {
+        op.check_housekeeping()?;
         if self.family != Family::Tcp {
             return Err(RawError::of_call(Call::Recv, errno::ENOSYS));
         }

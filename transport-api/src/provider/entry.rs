@@ -117,6 +117,11 @@ impl OpId {
         }
     }
 
+    /// Refuses the id of a user's operation, with which safe code could make that seem complete.
+    pub fn check_housekeeping(self) -> Result<(), RawError> {
+        self.queue().map_or(Ok(()), |_| Err(RawError::new(super::errno::EINVAL, 0)))
+    }
+
     #[inline]
     pub(crate) fn sequence(self) -> u32 {
         self.0 as u32 & Self::SEQUENCE_MASK

@@ -39,6 +39,8 @@ const NOT_IMPLEMENTED: RawError = RawError::of_call(Call::Recv, errno::ENOSYS);
 /// - An operation's segments are accessed only until its completion has been read, or
 ///   [`close_endpoint`](Self::close_endpoint) has succeeded. Those of a send or a write are only
 ///   read. No operation completes twice.
+/// - The safe calls that take an [`OpId`] begin with [`OpId::check_housekeeping`], unless the
+///   provider touches no memory at all.
 /// - Other registered memory is accessed only on behalf of a peer, within the region's remote
 ///   rights, and not after [`deregister`](Self::deregister) has succeeded. With
 ///   [`Quirks::RMA_OUTLIVES_REGION`], not after a later fence or close on every endpoint; with
