@@ -169,11 +169,13 @@ unsafe impl Provider for SimProvider {
     }
 
     fn fence(&mut self, channel: HandleId, op: OpId) -> Result<(), RawError> {
+        op.check_housekeeping()?;
         // SAFETY: a fence has no memory.
         unsafe { self.world().post(self.process, channel, &[], Transfer::Fence(op)) }
     }
 
     fn discard(&mut self, channel: HandleId, op: OpId) -> Result<(), RawError> {
+        op.check_housekeeping()?;
         if !self.quirks().contains(Quirks::HEAD_OF_LINE_BLOCKING) {
             return Err(RawError::of_call(Call::Recv, errno::ENOSYS));
         }

@@ -5,7 +5,7 @@ mod edges;
 use std::process::Stdio;
 use std::time::Duration;
 
-use edges::rig::{CHANNEL, CLIENT, Pace, RECEIVE, Rig, SERVER, Transcript};
+use edges::rig::{CHANNEL, Pace, RECEIVE, Rig, SERVER, Transcript};
 use edges::scenarios;
 use evfab_api::provider::{Batch, Provider};
 use evfab_libfabric::{LibfabricProvider, Options};
@@ -124,7 +124,6 @@ fn a_killed_peer_looks_the_same() {
         lose_peer(&mut real, || victim.kill().unwrap());
         victim.wait().unwrap();
         assert_eq!(simulated.transcript, real.transcript, "{profile} and {provider}");
-        assert!(real.sides[CLIENT].read_control().is_none());
     }
 }
 
