@@ -43,8 +43,9 @@ static CLASH: Cause = Cause::lasting(
 static TOO_OLD: Cause =
     Cause::lasting(ErrorKind::Unavailable, "it is too old", "Use libfabric 1.15 or later");
 
-/// Also makes one load wait for another, as both change the environment.
-static LOADED: Mutex<Vec<Library>> = Mutex::new(Vec::new());
+/// Each library with the name that it was asked for by. The lock also makes one load wait for
+/// another, as both change the environment.
+static LOADED: Mutex<Vec<(PathBuf, Library)>> = Mutex::new(Vec::new());
 
 /// A loaded libfabric. It stays loaded until the process ends, and several can be at a time.
 ///
@@ -71,25 +72,30 @@ impl Library {
     /// that you link.
     pub fn load_from(path: impl AsRef<Path>) -> Result<Self, SetupError> {
         // A bare name would be searched for, and could match another library that is loaded.
-        Self::start(&Path::new(".").join(path).components().collect::<PathBuf>(), &BAD_FILE)
+        let path = path.as_ref();
+        Self::start(
+            &std::path::absolute(path).unwrap_or_else(|_| Path::new(".").join(path)),
+            &BAD_FILE,
+        )
     }
 
     fn start(path: &Path, if_absent: &'static Cause) -> Result<Self, SetupError> {
         let mut loaded = lock(&LOADED);
-        let api = host::keeping_handlers(|| host::with_variables(SETTINGS, || Api::load(path)))
-            .map_err(|error| explain(path, &error, if_absent, &loaded))?;
-        if let Some(library) = loaded.iter().find(|library| library.0.api.is_same(&api)) {
+        if let Some((_, library)) = loaded.iter().find(|(name, _)| name == path) {
             return Ok(*library);
         }
+        let first = loaded.first().map(|(_, library)| *library);
+        let api = host::keeping_handlers(|| host::with_variables(SETTINGS, || Api::load(path)))
+            .map_err(|error| explain(path, &error, if_absent, first))?;
         host::exit::guard_library();
-        let (version, path) = (api.version(), api.file().unwrap_or_else(|| path.into()));
+        let (version, file) = (api.version(), api.file().unwrap_or_else(|| path.into()));
         if version < OLDEST {
-            let found = format!("{path:?} is {}.{}", version.0, version.1);
+            let found = format!("{file:?} is {}.{}", version.0, version.1);
             return Err(TOO_OLD.at(Step::Load).explain(found));
         }
-        let library = Self(Box::leak(Box::new(Loaded { api, path, version })));
+        let library = Self(Box::leak(Box::new(Loaded { api, path: file, version })));
         tracing::debug!(%library, "loaded");
-        loaded.push(library);
+        loaded.push((path.into(), library));
         Ok(library)
     }
 
@@ -112,13 +118,13 @@ fn explain(
     path: &Path,
     error: &LoadError,
     if_absent: &'static Cause,
-    loaded: &[Library],
+    first: Option<Library>,
 ) -> SetupError {
     let words = error.to_string();
     let mismatch = words.contains("version `") || words.contains("undefined symbol");
     let absent = words.starts_with(&*path.to_string_lossy()) && words.contains("No such file");
     let mut detail = format!("tried {path:?}: {}", words.replace(char::is_control, "?"));
-    let cause = match loaded.first() {
+    let cause = match first {
         Some(first) if mismatch => {
             detail += &format!("; loaded before it: {first}");
             &CLASH

@@ -69,10 +69,6 @@ impl Api {
         self.0.file()
     }
 
-    pub(crate) fn is_same(&self, other: &Self) -> bool {
-        ptr::fn_addr_eq(self.0.fi_getinfo, other.0.fi_getinfo)
-    }
-
     /// The offers for connected endpoints. This may block, and any thread may call it.
     pub(crate) fn query(&'static self, query: &Query<'_>) -> Result<Vec<Info>, RawError> {
         let provider = c_string(query.provider)?;

@@ -6,6 +6,7 @@
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::time::Duration;
 
+use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::net::sockopt::{Timeout, set_socket_timeout, socket_acceptconn, socket_domain};
 use rustix::net::{AddressFamily, Shutdown, getpeername, shutdown};
 
@@ -15,10 +16,12 @@ const MAX_DEPTH: usize = 2;
 const LONGEST_READ: Duration = Duration::from_millis(10);
 
 /// tcp reads a request with blocking calls, so a stranger who sent half of one would stop the
-/// thread for good. Accepted sockets inherit this timeout.
+/// thread for good. Accepted sockets inherit this timeout. The listening socket is also kept from
+/// child processes, which would hold its port.
 pub(crate) fn bound_handshakes(queue: BorrowedFd<'_>) {
     count_sockets(queue, |socket| {
         socket_acceptconn(socket) == Ok(true)
+            && fcntl_setfd(socket, FdFlags::CLOEXEC).is_ok()
             && set_socket_timeout(socket, Timeout::Recv, Some(LONGEST_READ)).is_ok()
     });
 }
