@@ -19,6 +19,13 @@ fn skip(reason: impl std::fmt::Display) {
     writeln!(std::io::stderr(), "SKIPPED: {reason}").unwrap();
 }
 
+pub fn has_tcp() -> bool {
+    let Err(error) = Options::new().provider("tcp").open() else { return true };
+    assert!(std::env::var_os("EVFAB_REQUIRE_LIBFABRIC").is_none(), "{error}");
+    skip(error);
+    false
+}
+
 fn open_end() -> End<LibfabricTransport> {
     End::new(Options::new().provider("tcp").open().unwrap(), &LinkOptions::new().liveness(LIVENESS))
 }
@@ -48,9 +55,8 @@ fn dropped_packets_fail_a_link_and_a_new_one_to_the_restarted_peer_works() {
     if std::env::var_os(IN_NAMESPACE).is_some() {
         return drop_packets_in_this_namespace();
     }
-    if let Err(error) = Options::new().provider("tcp").open() {
-        assert!(std::env::var_os("EVFAB_REQUIRE_LIBFABRIC").is_none(), "{error}");
-        return skip(error);
+    if !has_tcp() {
+        return;
     }
     let isolated = |program: &std::path::Path| {
         let mut command = Command::new("unshare");

@@ -8,6 +8,7 @@ mod link;
 mod lseb;
 mod mesh;
 mod record;
+mod tutorial;
 
 use std::time::Duration;
 
