@@ -212,10 +212,8 @@ mod tests {
                 .prop_flat_map(|payloads| (Just(payloads.clone()), damage(Just(pack(&payloads)))))
         ) {
             let index = layout().index(&message, BLOCK, SOURCE);
-            for at in 0..6 {
-                if let Some(range) = index.payload(at) {
-                    prop_assert_eq!(&message[range], &payloads[at][..]);
-                }
+            for (at, range) in (0..6).filter_map(|at| Some((at, index.payload(at)?))) {
+                prop_assert_eq!(&message[range], &payloads[at][..]);
             }
             prop_assert!(!index.is_sound() || pack(&payloads).starts_with(&message));
         }

@@ -29,11 +29,11 @@ pub(crate) struct Args {
     #[arg(long, value_name = "DIR")]
     pub(super) journal: Option<PathBuf>,
     #[command(flatten)]
-    pub(super) workload: WorkloadArgs,
+    pub(super) workload: Box<WorkloadArgs>,
     #[command(flatten)]
-    pub(super) failures: FailureArgs,
+    pub(super) failures: Box<FailureArgs>,
     #[command(flatten)]
-    pub(super) cluster: ClusterArgs,
+    pub(super) cluster: Box<ClusterArgs>,
     /// Be one node of a parent process's run, listening at this address
     #[arg(long, hide = true)]
     pub(super) child_at: Option<Address>,

@@ -21,7 +21,17 @@ impl Json {
         }
         serde_json::from_str(&text).map_err(|error| match placeholder(&text) {
             Some((line, name)) => format!("line {line}: the placeholder {name} is not filled in"),
-            None => format!("not valid JSON: {error}"),
+            None => {
+                let line =
+                    text.lines().nth(error.line().saturating_sub(1)).unwrap_or_default().trim();
+                let hint =
+                    if line.contains("//") || line.starts_with(['#', '`']) || line.contains("/*") {
+                        "; JSON has no comments or other text around it"
+                    } else {
+                        ""
+                    };
+                format!("not valid JSON: {error}{hint}")
+            }
         })
     }
 }

@@ -65,6 +65,7 @@ fn a_wrong_file_names_its_fault() {
         (FILE.replace("localhost", "127.0.0.1").replace("7001", "7000"), "have the same address"),
         (FILE.replace("\"150\"", "\"\\u001b[2J\""), "is \"\\u{1b}[2J\""),
         (FILE.replace("\"12\" }", "\"12\", }"), "trailing comma at line 2"),
+        (format!("// test run\n{FILE}"), "line 1 column 1; JSON has no comments"),
         ("[".repeat(100_000), "not valid JSON"),
         (" \n".to_owned(), "empty"),
     ] {
