@@ -47,7 +47,7 @@ fn account(summary: &Value) -> [u64; 4] {
 fn has_tcp() -> bool {
     let Err(error) = evfab_libfabric::Options::new().provider("tcp").open() else { return true };
     assert!(std::env::var_os("EVFAB_REQUIRE_LIBFABRIC").is_none(), "{error}");
-    writeln!(std::io::stderr(), "SKIPPED: {error}").unwrap();
+    let _ = writeln!(std::io::stderr(), "SKIPPED: {error}");
     false
 }
 

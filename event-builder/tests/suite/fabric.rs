@@ -16,7 +16,7 @@ const LIVENESS: Duration = millis(1500);
 const IN_NAMESPACE: &str = "EVFAB_TEST_IN_NAMESPACE";
 
 fn skip(reason: impl std::fmt::Display) {
-    writeln!(std::io::stderr(), "SKIPPED: {reason}").unwrap();
+    let _ = writeln!(std::io::stderr(), "SKIPPED: {reason}");
 }
 
 pub fn has_tcp() -> bool {
