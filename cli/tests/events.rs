@@ -166,10 +166,10 @@ struct LocalRun {
 }
 
 impl LocalRun {
-    fn start(nodes: usize, folder: &Path) -> Self {
+    fn start(nodes: usize, folder: &Path, times: &str) -> Self {
         let workload = "--checksums --rate 20000 --block-events 100 --credits 4 --restart-after 1";
         let mut command =
-            evfab(&format!("events --backend tcp --nodes {nodes} {workload} {RELAXED}"));
+            evfab(&format!("events --backend tcp --nodes {nodes} {workload} {times}"));
         command.arg("--journal").arg(folder).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut parent = command.spawn().unwrap();
         Self { notes: BufReader::new(parent.stderr.take().unwrap()).lines(), parent: Some(parent) }
@@ -222,7 +222,7 @@ fn await_whole_events(folder: &Path, nodes: usize) {
 fn ctrl_c_ends_a_run_with_nothing_lost() {
     if has_tcp() {
         let folder = tempfile::tempdir().unwrap();
-        let run = LocalRun::start(3, folder.path());
+        let run = LocalRun::start(3, folder.path(), RELAXED);
         await_whole_events(folder.path(), 3);
         let summary = run.interrupt();
         assert_eq!(account(&summary), [journal(folder.path(), 3).last().unwrap().ids.end, 0, 0, 0]);
@@ -235,7 +235,7 @@ fn three_processes_carry_on_after_a_sigkill_and_the_fourth_rejoins() {
         return;
     }
     let folder = tempfile::tempdir().unwrap();
-    let mut run = LocalRun::start(4, folder.path());
+    let mut run = LocalRun::start(4, folder.path(), RELAXED);
     await_whole_events(folder.path(), 4);
     kill_process(run.process_of(1), Signal::KILL).unwrap();
     run.process_of(1);
@@ -255,6 +255,18 @@ fn three_processes_carry_on_after_a_sigkill_and_the_fourth_rejoins() {
     );
     let is_its_share = |block: &Block| block.ids.start / 100 % 4 == 1;
     assert!(blocks.iter().any(|block| is_its_share(block) && block.builder != 1));
+}
+
+#[test]
+fn a_process_that_hangs_is_left_out_and_does_not_keep_the_run_from_ending() {
+    if has_tcp() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut run = LocalRun::start(3, folder.path(), "--liveness 4");
+        await_whole_events(folder.path(), 3);
+        kill_process(run.process_of(2), Signal::STOP).unwrap();
+        await_blocks(folder.path(), 3, |blocks| blocks.iter().any(|block| block.missing == [2]));
+        assert_eq!(run.interrupt()["nodes_died"], 1);
+    }
 }
 
 #[test]

@@ -26,6 +26,9 @@ use crate::failure::Failure;
 use crate::interrupt::Interrupt;
 
 const MOST_PROCESSES: usize = 256;
+/// Once the run is stopping, a child that reports nothing for this long, and for the liveness
+/// time, hangs and is killed.
+const SHORTEST_GRACE: Duration = Duration::from_secs(5);
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 
 #[derive(Serialize, Deserialize)]
@@ -85,6 +88,7 @@ struct Parent<'a> {
     slots: Vec<Slot>,
     /// `None` is the end of a child's output.
     news: Sender<(usize, Option<News>)>,
+    last_heard: Vec<Instant>,
     board: Board,
     is_stopping: bool,
     failure: Option<Failure>,
@@ -114,6 +118,7 @@ pub(super) fn run(
         addresses: vec![SocketAddr::new(info.local_ip, 0); nodes],
         slots: (0..nodes).map(|_| Slot::RestartAt(Instant::now())).collect(),
         news,
+        last_heard: vec![Instant::now(); nodes],
         is_stopping: false,
         failure: None,
     };
@@ -121,13 +126,16 @@ pub(super) fn run(
         parent.start_due()?;
         match inbox.recv_timeout(LOOK_EVERY) {
             Ok((rank, Some(News::Listening(address)))) => parent.on_listening(rank, address),
-            Ok((rank, Some(News::Report(report)))) => parent.board.current[rank] = report,
+            Ok((rank, Some(News::Report(report)))) => {
+                (parent.board.current[rank], parent.last_heard[rank]) = (report, Instant::now());
+            }
             Ok((rank, None)) => parent.on_exit(rank)?,
             Err(_) => {}
         }
         if interrupt.has_come() {
             parent.stop();
         }
+        parent.kill_hung();
         parent.board.refresh();
     }
     let all_died = (!parent.is_stopping).then(|| Failure::run("every node was killed"));
@@ -158,7 +166,7 @@ impl Parent<'_> {
                 lines.map_while(Result::ok).filter_map(|line| serde_json::from_str(&line).ok());
             parsed.map(Some).chain([None]).try_for_each(|line| news.send((rank, line))).is_ok()
         });
-        self.slots[rank] = Slot::Running(child);
+        (self.slots[rank], self.last_heard[rank]) = (Slot::Running(child), Instant::now());
         self.tell(rank, &Orders::Listen(self.settings.clone()));
         Ok(())
     }
@@ -203,6 +211,18 @@ impl Parent<'_> {
         }
         self.stop();
         Ok(())
+    }
+
+    fn kill_hung(&mut self) {
+        let grace = self.settings.liveness.max(SHORTEST_GRACE);
+        for (slot, last_heard) in self.slots.iter_mut().zip(&self.last_heard) {
+            if let Slot::Running(child) = slot
+                && self.is_stopping
+                && last_heard.elapsed() > grace
+            {
+                let _ = child.kill();
+            }
+        }
     }
 
     fn stop(&mut self) {

@@ -33,7 +33,7 @@ pub(super) struct Settings {
     credits: usize,
     checksums: bool,
     local_shortcut: bool,
-    liveness: Duration,
+    pub(super) liveness: Duration,
     deadline: Duration,
     patience: Duration,
     quorum: Option<usize>,

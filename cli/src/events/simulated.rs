@@ -16,6 +16,7 @@ use super::view::Board;
 use super::{Args, Outcome};
 use crate::failure::Failure;
 use crate::interrupt::Interrupt;
+use crate::output;
 
 const PORT: u16 = 7000;
 /// Virtual time between two looks at the run.
@@ -77,6 +78,12 @@ pub(super) fn run(
         }
     }
     let mut summary = run.board.borrow().close();
+    let (planned, struck) = (plan.faults().len(), simulation.plan().faults().len());
+    if struck < planned {
+        output::note(format_args!(
+            "only {struck} of the plan's {planned} faults struck before the run ended"
+        ));
+    }
     summary.trace_hash = Some(format!("{:016x}", simulation.trace_hash()));
     Ok(Outcome { summary, failure: run.failure.take() })
 }
