@@ -17,16 +17,13 @@ use evfab_api::{Access, RawError};
 
 use super::World;
 use super::agenda::Action;
-use super::packet::{Body, HEADER_BYTES, Payload, Write};
+use super::packet::{Body, Payload, Write};
 use super::state::{Completion, EndpointId, Stage};
 use crate::dma::Spans;
 
 /// A stream brings a write of this size in two parts, with this pause.
 const SPLIT_WRITES_FROM: usize = 1024;
 const WRITE_PAUSE: Duration = Duration::from_micros(10);
-/// Bounds the memory that is kept for copies to come.
-const MAX_SPARES: usize = 1024;
-const LARGEST_SPARE: usize = 256 << 10;
 
 impl World {
     pub(super) fn take_in(&mut self, id: EndpointId, body: Body) {
@@ -62,6 +59,7 @@ impl World {
 
     pub(super) fn read_streams(&mut self, process: usize) {
         while let Some(id) = self.processes[process].readable.pop_front() {
+            self.warm_streams(process);
             if let Some(endpoint) = self.endpoints.get_mut(id) {
                 endpoint.readable = false;
                 self.read_inbox(id);
@@ -137,7 +135,7 @@ impl World {
     fn deliver_message(&mut self, id: EndpointId, mut payload: Payload, op: Option<OpId>) {
         let endpoint = &mut self.endpoints[id];
         let Some(receive) = endpoint.receives.pop_front() else { return };
-        let (len, sender) = (payload.len(), endpoint.peer.endpoint);
+        let len = payload.len();
         if receive.space.is_some_and(|space| space.len() < len) {
             self.tell_of_refusal(id, op, RawError::new(errno::EIO, 9));
             let raw = self.profile.raw((errno::EIO, 1), (errno::FI_ETRUNC, 0));
@@ -150,12 +148,8 @@ impl World {
         // SAFETY: facts 1 to 3; `deliver` has checked the sender.
         unsafe { source.copy_to(&receive.space.unwrap_or(Spans::EMPTY), 0..len) };
         if let Payload::Copied(bytes) = payload {
-            if let Some(sender) = self.endpoints.get_mut(sender) {
-                sender.buffered = (sender.buffered.0 - 1, sender.buffered.1 - HEADER_BYTES - len);
-            }
-            if self.spare_bytes.len() < MAX_SPARES && bytes.capacity() <= LARGEST_SPARE {
-                self.spare_bytes.push(bytes);
-            }
+            self.endpoints[id].copies_received.count(len);
+            self.spares.give_back(bytes);
         }
         if self.complete(id, receive.op, len)
             && let Some(op) = op

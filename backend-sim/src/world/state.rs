@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use evfab_api::provider::{ControlEvent, Entry, OpId};
 use evfab_api::{HandleId, RawError, Time};
-use slab::Slab;
 
-use super::packet::{Body, End};
+use super::fifo::Fifo;
+use super::packet::{Body, End, HEADER_BYTES};
 use super::regions::Region;
 use crate::dma::Spans;
 use crate::fault::Site;
@@ -116,6 +116,18 @@ pub(super) struct Receive {
     pub(super) op: OpId,
 }
 
+#[derive(Clone, Copy, Default)]
+pub(super) struct Tally {
+    pub(super) messages: usize,
+    pub(super) bytes: usize,
+}
+
+impl Tally {
+    pub(super) fn count(&mut self, len: usize) {
+        (self.messages, self.bytes) = (self.messages + 1, self.bytes + HEADER_BYTES + len);
+    }
+}
+
 pub(super) struct Endpoint {
     serial: u32,
     pub(super) process: usize,
@@ -123,12 +135,15 @@ pub(super) struct Endpoint {
     pub(super) here: End,
     pub(super) peer: End,
     pub(super) stage: Stage,
-    pub(super) receives: VecDeque<Receive>,
+    pub(super) receives: Fifo<Receive>,
     /// Operations that wait for the peer's answer.
     pub(super) unanswered: VecDeque<OpId>,
-    /// Messages that were copied when posted, and that the peer has not received; and their bytes.
-    pub(super) buffered: (usize, usize),
-    pub(super) inbox: VecDeque<Body>,
+    /// The messages that it copied when they were posted.
+    pub(super) copies_sent: Tally,
+    /// Those of them that the peer had received when that last mattered.
+    pub(super) copies_gone: Tally,
+    pub(super) copies_received: Tally,
+    pub(super) inbox: Fifo<Body>,
     /// When its latest packet reaches the peer's port.
     pub(super) last_arrival: Time,
     pub(super) stuck_since: Option<Time>,
@@ -154,7 +169,9 @@ impl EndpointId {
 
 #[derive(Default)]
 pub(super) struct Endpoints {
-    all: Slab<Endpoint>,
+    /// Not a slab, whose look-up would have to read an entry to give its address.
+    all: Vec<Option<Endpoint>>,
+    vacant: Vec<u32>,
     last_serial: u32,
 }
 
@@ -167,18 +184,22 @@ impl Endpoints {
         stage: Stage,
     ) -> EndpointId {
         self.last_serial = self.last_serial.checked_add(1).expect("too many connections in a run");
-        let id = EndpointId { key: self.all.vacant_key() as u32, serial: self.last_serial };
-        self.all.insert(Endpoint {
+        let key = self.vacant.pop().unwrap_or(self.all.len() as u32);
+        let id = EndpointId { key, serial: self.last_serial };
+        self.all.resize_with(self.all.len().max(key as usize + 1), || None);
+        self.all[key as usize] = Some(Endpoint {
             serial: id.serial,
             process,
             channel,
             here: End::new(host, id),
             peer,
             stage,
-            receives: VecDeque::new(),
+            receives: Fifo::default(),
             unanswered: VecDeque::new(),
-            buffered: (0, 0),
-            inbox: VecDeque::new(),
+            copies_sent: Tally::default(),
+            copies_gone: Tally::default(),
+            copies_received: Tally::default(),
+            inbox: Fifo::default(),
             last_arrival: Time::ZERO,
             stuck_since: None,
             cut: false,
@@ -192,12 +213,12 @@ impl Endpoints {
 
     #[inline]
     pub(super) fn get(&self, id: EndpointId) -> Option<&Endpoint> {
-        self.all.get(id.key as usize).filter(|endpoint| endpoint.serial == id.serial)
+        self.all.get(id.key as usize)?.as_ref().filter(|endpoint| endpoint.serial == id.serial)
     }
 
     #[inline]
     pub(super) fn get_mut(&mut self, id: EndpointId) -> Option<&mut Endpoint> {
-        self.all.get_mut(id.key as usize).filter(|endpoint| endpoint.serial == id.serial)
+        self.all.get_mut(id.key as usize)?.as_mut().filter(|endpoint| endpoint.serial == id.serial)
     }
 
     #[inline]
@@ -206,7 +227,13 @@ impl Endpoints {
     }
 
     pub(super) fn remove(&mut self, id: EndpointId) {
-        self.all.remove(id.key as usize);
+        self.all[id.key as usize] = None;
+        self.vacant.push(id.key);
+    }
+
+    #[inline]
+    pub(super) fn warm(&self, id: EndpointId) {
+        self.all.get(id.key as usize).into_iter().for_each(crate::dma::prefetch_value);
     }
 }
 
