@@ -19,7 +19,7 @@ const BUFFERS: usize = 2;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// Where to listen: host:port, ip:port or [v6]:port. Port 0 picks a free one
+    /// Where to listen: `host:port`, `ip:port` or `[v6]:port`. Port 0 picks a free one
     #[arg(long, value_name = "ADDR")]
     listen: Address,
 }

@@ -53,7 +53,7 @@ enum Command {
     /// Measure latency or throughput
     Bench(bench::Args),
     /// Run the event builder
-    Events(events::Args),
+    Events(Box<events::Args>),
     /// Run random workloads and faults in the simulator
     Torture(torture::Args),
     /// Play one side of conformance cases for a parent process

@@ -15,7 +15,7 @@ use crate::values;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The echo server: host:port, ip:port or [v6]:port
+    /// The echo server: `host:port`, `ip:port` or `[v6]:port`
     #[arg(value_name = "ADDR")]
     address: Address,
     /// Bytes in each message, up to 1 MiB
