@@ -11,6 +11,7 @@ pub struct Options {
     pub(crate) provider: Option<String>,
     pub(crate) device: Option<String>,
     pub(crate) transport: TransportOptions,
+    pub(crate) busy_poll: bool,
 }
 
 impl Options {
@@ -41,6 +42,14 @@ impl Options {
     #[must_use]
     pub fn transport(self, options: TransportOptions) -> Self {
         Self { transport: options, ..self }
+    }
+
+    /// For a thread that never sleeps: the completion queue gets no wait descriptor, which is faster
+    /// on tcp. Sleeping still works, but by naps, as
+    /// [`PROVIDER_WAKES`](evfab_api::Capabilities::PROVIDER_WAKES) is then not declared.
+    #[must_use]
+    pub fn for_busy_polling(self) -> Self {
+        Self { busy_poll: true, ..self }
     }
 
     /// Opens a transport for the calling thread.

@@ -54,6 +54,18 @@ fn the_best_provider_is_picked_and_a_named_one_is_never_replaced() {
 }
 
 #[test]
+fn a_transport_for_busy_polling_can_still_sleep() {
+    for provider in providers() {
+        let open = || Options::new().provider(provider).for_busy_polling().open().unwrap();
+        let mut pair = Pair::new(open(), open());
+        let link = pair.link().unwrap();
+        pair.exchange(&link, 100).unwrap();
+        assert_eq!(pair.ends[0].next_events(&mut Vec::new(), Some(5 * MOMENT)), 0);
+        assert!(pair.ends[0].counters().back_offs > 0);
+    }
+}
+
+#[test]
 fn host_names_and_ipv6_work() {
     let has_ipv6 = std::net::TcpListener::bind("[::1]:0").is_ok();
     for provider in software_providers() {

@@ -98,8 +98,16 @@ impl BackendArgs {
         &self,
         options: TransportOptions,
     ) -> Result<LibfabricTransport, Failure> {
+        self.open_tuned(|fabric| fabric.transport(options))
+    }
+
+    /// Like `open_fabric`, with any options.
+    pub(crate) fn open_tuned(
+        &self,
+        tune: impl FnOnce(Options) -> Options,
+    ) -> Result<LibfabricTransport, Failure> {
         let provider = self.provider()?;
-        let transport = self.fabric_options(provider)?.transport(options).open()?;
+        let transport = tune(self.fabric_options(provider)?).open()?;
         if provider.is_none() {
             output::note(format_args!("using {}", transport.info()));
         }

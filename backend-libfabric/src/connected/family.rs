@@ -46,7 +46,6 @@ impl Family {
 
     pub(super) fn capabilities(self, version: (u32, u32)) -> Capabilities {
         let mut capabilities = Capabilities::RMA;
-        capabilities.set(Capabilities::PROVIDER_WAKES, self.has_wait_fd());
         capabilities.set(Capabilities::BACK_PRESSURE, self != Self::Sockets);
         capabilities.set(Capabilities::REJECT_DATA, self != Self::Tcp || version >= (1, 17));
         capabilities.set(Capabilities::EMPTY_REJECT, matches!(self, Self::Sockets | Self::Verbs));

@@ -277,7 +277,6 @@ unsafe impl Provider for LibfabricProvider {
     fn try_wait(&mut self) -> bool {
         let listeners = self.listeners.iter().map(|listener| &listener.endpoint.queue);
         !self.offload.has_results()
-            && (!self.family.has_wait_fd()
-                || self.completions.try_wait(listeners.chain([&*self.events])))
+            && (!self.wakes() || self.completions.try_wait(listeners.chain([&*self.events])))
     }
 }

@@ -99,11 +99,8 @@ impl LibfabricProvider {
         if self.family == Family::Tcp {
             host::bound_handshakes(endpoint.queue.wait_fd());
         }
-        let watch = self
-            .family
-            .has_wait_fd()
-            .then(|| watch(&self.sleeper, endpoint.queue.wait_fd()))
-            .transpose()?;
+        let watch =
+            self.wakes().then(|| watch(&self.sleeper, endpoint.queue.wait_fd())).transpose()?;
         self.listeners.push(Listener { id, address, endpoint, watch, requests: BTreeMap::new() });
         Ok(address)
     }

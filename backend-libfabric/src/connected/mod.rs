@@ -15,7 +15,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use evfab_api::provider::OsSleeper;
-use evfab_api::{HandleId, Memory, TransportInfo};
+use evfab_api::{Capabilities, HandleId, Memory, TransportInfo};
 use slab::Slab;
 
 use self::contexts::Contexts;
@@ -58,6 +58,11 @@ pub struct LibfabricProvider {
 }
 
 impl LibfabricProvider {
+    /// Whether the queues' descriptors are watched.
+    fn wakes(&self) -> bool {
+        self.info.capabilities.contains(Capabilities::PROVIDER_WAKES)
+    }
+
     fn next_serial(&mut self) -> u64 {
         self.last_serial += 1;
         self.last_serial

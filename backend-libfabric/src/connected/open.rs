@@ -7,7 +7,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use evfab_api::provider::{OsSleeper, Sleeper, errno};
-use evfab_api::{Call, Limits, RawError, SetupError, TransportInfo, TransportOptions};
+use evfab_api::{
+    Call, Capabilities, Limits, RawError, SetupError, TransportInfo, TransportOptions,
+};
 use slab::Slab;
 
 use super::{Contexts, Family, LibfabricProvider};
@@ -47,11 +49,11 @@ fn endpoint_limits(offer: &Info, family: Family, wanted: &TransportOptions) -> L
 }
 
 /// An adapter's queue must never overflow, so the limits shrink to the size that it grants.
-fn open_fixed_queue(
+fn fixed_queue_size(
     domain: &Arc<Domain>,
     version: (u32, u32),
     limits: &mut Limits,
-) -> Result<Arc<Completions>, RawError> {
+) -> Result<usize, RawError> {
     // Old versions of verbs set aside each endpoint's whole receive queue.
     let per_channel = if version < (1, 22) { limits.receive_depth + 2 } else { 2 };
     let mut size = limits.in_flight + (PLANNED_CHANNELS * per_channel).max(limits.in_flight);
@@ -61,7 +63,7 @@ fn open_fixed_queue(
             Ok(()) => {
                 limits.in_flight = limits.in_flight.min(size / 2);
                 limits.channels = ((size - limits.in_flight) / per_channel).clamp(1, MAX_CHANNELS);
-                return Completions::open(domain, size, true);
+                return Ok(size);
             }
             Err(raw)
                 if size <= SMALLEST_QUEUE || !matches!(raw.err, errno::EINVAL | errno::ENOMEM) =>
@@ -96,7 +98,9 @@ impl LibfabricProvider {
             TransportInfo::new(offer.provider(), source.unwrap_or(IpAddr::V4(Ipv4Addr::LOCALHOST)));
         info.version = Some(version);
         info.device = tied.then(|| offer.domain());
+        let wakes = family.has_wait_fd() && !options.busy_poll;
         info.capabilities = family.capabilities(version);
+        info.capabilities.set(Capabilities::PROVIDER_WAKES, wakes);
         info.limits = endpoint_limits(&offer, family, &options.transport);
         let depths = (info.limits.send_depth + SEND_QUEUE_SPARE, info.limits.receive_depth);
 
@@ -105,12 +109,15 @@ impl LibfabricProvider {
         let domain = Domain::open(fabric.clone())?;
         let events = Arc::new(EventQueue::open(&fabric)?);
         let completions = match family {
-            Family::Tcp => Completions::open(&domain, GROWING_QUEUE_SIZE, true)?,
-            Family::Sockets => Completions::open(&domain, info.limits.in_flight, false)?,
-            Family::Verbs | Family::Other => open_fixed_queue(&domain, version, &mut info.limits)?,
+            Family::Tcp => Completions::open(&domain, GROWING_QUEUE_SIZE, wakes)?,
+            Family::Sockets => Completions::open(&domain, info.limits.in_flight, wakes)?,
+            Family::Verbs | Family::Other => {
+                let size = fixed_queue_size(&domain, version, &mut info.limits)?;
+                Completions::open(&domain, size, wakes)?
+            }
         };
         let sleeper = Rc::new(OsSleeper::new().map_err(|error| os_error(&error))?);
-        if family.has_wait_fd() {
+        if wakes {
             watch(&sleeper, completions.wait_fd()?)?;
             watch(&sleeper, events.wait_fd())?;
         }

@@ -9,7 +9,8 @@ mod stream;
 use std::time::{Duration, Instant};
 
 use evfab_api::prelude::*;
-use evfab_api::{AcceptOptions, Address, ConnectOptions, Event, EventKind, TransportOptions};
+use evfab_api::{AcceptOptions, Address, ConnectOptions, Event, EventKind};
+use evfab_libfabric::Options;
 use serde::Serialize;
 
 use self::plan::{Kind, Plan};
@@ -177,7 +178,7 @@ fn drive<T: Transport>(
 
 pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<(), Failure> {
     let plan = Plan::new(args.kind, args.size, args.seconds).map_err(Failure::Usage)?;
-    let transport = backend.open_fabric(TransportOptions::new())?;
+    let transport = backend.open_tuned(Options::for_busy_polling)?;
     let is_local = args.listen.is_none() && args.connect.is_none();
     let peer =
         is_local.then(|| local::Peer::start(backend, transport.info(), args.kind)).transpose()?;
