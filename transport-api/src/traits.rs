@@ -245,7 +245,7 @@ pub trait TransportExt: Transport {
     }
 
     /// Polls, sleeping in between, until there are events or `timeout` passes. Returns how many
-    /// it appended.
+    /// it appended. The waker alone does not end it; for that, call `poll` and `wait` yourself.
     fn next_events(&self, events: &mut Vec<Event>, timeout: Option<Duration>) -> usize {
         let deadline = timeout.map(|timeout| self.now() + timeout);
         loop {
