@@ -116,8 +116,14 @@ impl BackendArgs {
 
     /// This program again, with the same library and device, on `provider`.
     pub(crate) fn child(&self, provider: &str) -> Command {
-        let mut command = Command::new(std::env::current_exe().unwrap_or_else(|_| "evfab".into()));
+        let mut command = self.this_program();
         command.args(["--backend", provider]);
+        command
+    }
+
+    /// This program again, with the same library and device.
+    pub(crate) fn this_program(&self) -> Command {
+        let mut command = Command::new(std::env::current_exe().unwrap_or_else(|_| "evfab".into()));
         if let Some(path) = self.library_path() {
             command.arg("--libfabric").arg(path);
         }
