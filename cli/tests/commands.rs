@@ -66,6 +66,7 @@ fn bad_usage_names_its_cause_and_exits_with_2() {
         ("ping 127.0.0.1:1 --timeout 0", "above 0"),
         ("ping 127.0.0.1:1 --backend sim", "needs a real provider"),
         ("bench stream --size 0", "from 1 byte"),
+        ("bench fragments --api async", "--api poll"),
         ("conformance --backend sim:nonesuch", "sim:verbs"),
         ("conformance --filter nonesuch", "no case"),
         ("conformance --libfabric /no/such/file.so", "/no/such/file.so"),
@@ -210,6 +211,21 @@ fn a_plain_c_program_talks_to_echo() {
         let output = Command::new(&client).args([provider, host, port]).output().unwrap();
         assert_success(&output);
         assert!(String::from_utf8_lossy(&output.stdout).ends_with("1048576 bytes came back\n"));
+    }
+}
+
+#[test]
+fn each_api_is_a_peer_of_the_others_in_a_benchmark() {
+    for provider in providers().into_iter().take(1) {
+        for (kind, count) in [("pingpong", "round_trips"), ("stream", "messages")] {
+            for [serving, driving] in [["async", "erased"], ["poll", "async"]] {
+                let mut server = Server::start(&format!("bench {kind} --api {serving}"), provider);
+                let peer = format!("--backend {provider} --connect {}", server.1);
+                let report = json(&format!("bench {kind} {peer} --api {driving} --seconds 0.05"));
+                assert!(report["api"] == driving && report[count].as_u64() > Some(0), "{report}");
+                assert!(server.0.wait().unwrap().success());
+            }
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use clap::ValueEnum;
 use evfab_api::{Address, TransportInfo};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use super::Kind;
+use super::{Api, Kind};
 use crate::backend::BackendArgs;
 use crate::failure::Failure;
 
@@ -47,9 +47,11 @@ impl Peer {
         backend: &BackendArgs,
         info: &TransportInfo,
         kind: Kind,
+        api: Api,
     ) -> Result<Self, Failure> {
         let mut command = backend.child(&info.backend);
         command.arg("bench").args(kind.to_possible_value().map(|name| name.get_name().to_owned()));
+        command.args(api.to_possible_value().map(|name| format!("--api={}", name.get_name())));
         command.args(["--listen", &SocketAddr::new(info.local_ip, 0).to_string()]);
         command.args(allowed_cpus().next_back().map(|cpu| format!("--cpu={cpu}")));
         let mut process = Process(command.stdout(Stdio::piped()).spawn()?);

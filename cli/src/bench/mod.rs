@@ -1,19 +1,23 @@
 //! `evfab bench`: one side drives and reports, and the other serves. Both poll without sleeping.
 
+mod awaited;
 mod fragments;
 mod local;
 mod pingpong;
 mod plan;
 mod stream;
+mod trips;
 
+use std::hint::black_box;
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use evfab_api::prelude::*;
-use evfab_api::{AcceptOptions, Address, ConnectOptions, Event, EventKind};
+use evfab_api::{AcceptOptions, Address, ConnectOptions, Event, EventKind, erase};
 use evfab_libfabric::Options;
 use serde::Serialize;
 
-use self::plan::{Kind, Plan};
+use self::plan::{Api, Kind, Plan};
 use crate::backend::BackendArgs;
 use crate::failure::Failure;
 use crate::output::Output;
@@ -34,6 +38,9 @@ pub(crate) struct Args {
     /// How long to measure
     #[arg(long, value_name = "S", default_value = "2", value_parser = values::seconds)]
     seconds: Duration,
+    /// How this side calls evfab
+    #[arg(long, value_name = "API", default_value = "poll")]
+    api: Api,
     /// For two hosts: serve one run at this address. The other host's options decide the run
     #[arg(long, value_name = "ADDR", conflicts_with = "connect")]
     listen: Option<Address>,
@@ -78,6 +85,7 @@ impl std::fmt::Display for Measurement {
 #[derive(Serialize)]
 struct Report<'a> {
     backend: &'a str,
+    api: Api,
     size: usize,
     #[serde(flatten)]
     measurement: &'a Measurement,
@@ -125,6 +133,15 @@ fn await_connected<T: Transport>(
     }
 }
 
+fn announce(address: SocketAddr, output: Output) -> Result<(), Failure> {
+    let value = serde_json::json!({ "listening": address });
+    output.result(&value, format_args!("listening on {address}"))
+}
+
+fn connect_options(plan: &Plan) -> ConnectOptions {
+    ConnectOptions::new().data(plan.to_bytes()).timeout(PATIENCE).retry(Duration::from_millis(200))
+}
+
 fn serve<T: Transport>(
     transport: &T,
     address: &Address,
@@ -132,11 +149,7 @@ fn serve<T: Transport>(
     output: Output,
 ) -> Result<(), Failure> {
     let acceptor = transport.listen(address, 0)?;
-    let address = acceptor.local_addr();
-    output.result(
-        &serde_json::json!({ "listening": address }),
-        format_args!("listening on {address}"),
-    )?;
+    announce(acceptor.local_addr(), output)?;
     let (request, plan) = loop {
         match next_event(transport) {
             Some(EventKind::Request(request)) => match Plan::from_bytes(request.data(), kind) {
@@ -164,11 +177,7 @@ fn drive<T: Transport>(
     address: &Address,
     plan: &Plan,
 ) -> Result<Measurement, Failure> {
-    let options = ConnectOptions::new()
-        .data(plan.to_bytes())
-        .timeout(PATIENCE)
-        .retry(Duration::from_millis(200));
-    let channel = await_connected(transport, transport.connect(address, &options)?)?;
+    let channel = await_connected(transport, transport.connect(address, &connect_options(plan))?)?;
     match plan.kind {
         Kind::Pingpong => pingpong::drive(transport, &channel, plan),
         Kind::Stream => stream::drive(transport, &channel, plan),
@@ -176,23 +185,58 @@ fn drive<T: Transport>(
     }
 }
 
+fn serve_through(
+    api: Api,
+    transport: impl Transport,
+    address: &Address,
+    kind: Kind,
+    output: Output,
+) -> Result<(), Failure> {
+    match api {
+        Api::Poll => serve(&transport, address, kind, output),
+        // The compiler must not see through the box, as it could not with a choice at run time.
+        Api::Erased => serve(&black_box(erase(transport)), address, kind, output),
+        Api::Async => awaited::serve(transport, address, kind, output),
+    }
+}
+
+fn drive_through(
+    api: Api,
+    transport: impl Transport,
+    address: &Address,
+    plan: &Plan,
+) -> Result<Measurement, Failure> {
+    match api {
+        Api::Poll => drive(&transport, address, plan),
+        Api::Erased => drive(&black_box(erase(transport)), address, plan),
+        Api::Async => awaited::drive(transport, address, plan),
+    }
+}
+
 pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<(), Failure> {
     let plan = Plan::new(args.kind, args.size, args.seconds).map_err(Failure::Usage)?;
+    if (args.kind, args.api) == (Kind::Fragments, Api::Async) {
+        return Err(Failure::usage(awaited::NO_LINKS));
+    }
     let transport = backend.open_tuned(Options::for_busy_polling)?;
+    let info = transport.info().clone();
     let is_local = args.listen.is_none() && args.connect.is_none();
     let peer =
-        is_local.then(|| local::Peer::start(backend, transport.info(), args.kind)).transpose()?;
+        is_local.then(|| local::Peer::start(backend, &info, args.kind, args.api)).transpose()?;
     if let Some(cpu) = args.cpu.or_else(|| local::allowed_cpus().next().filter(|_| is_local)) {
         local::pin(cpu)?;
     }
     let Some(address) = peer.as_ref().map(local::Peer::address).or(args.connect.as_ref()) else {
-        return args
-            .listen
-            .iter()
-            .try_for_each(|address| serve(&transport, address, args.kind, output));
+        return args.listen.as_ref().map_or(Ok(()), |address| {
+            serve_through(args.api, transport, address, args.kind, output)
+        });
     };
-    let measurement = drive(&transport, address, &plan)?;
-    let report =
-        Report { backend: &transport.info().backend, size: plan.size, measurement: &measurement };
-    output.result(&report, format_args!("{}, {} bytes: {measurement}", transport.info(), plan.size))
+    let measurement = drive_through(args.api, transport, address, &plan)?;
+    let report = Report {
+        backend: &info.backend,
+        api: args.api,
+        size: plan.size,
+        measurement: &measurement,
+    };
+    output.result(&report, format_args!("{info}, {} bytes: {measurement}", plan.size))
 }

@@ -1,16 +1,26 @@
 //! One message at a time, there and back.
 
-use std::time::{Duration, Instant};
-
 use evfab_api::prelude::*;
 use evfab_api::{Buffer, ErrorKind, Event, EventKind};
-use hdrhistogram::Histogram;
 
-use super::{Measurement, PATIENCE, Plan, spin};
+use super::trips::Trips;
+use super::{Measurement, Plan, spin};
 use crate::failure::Failure;
 
 /// With two, the used one is posted again after the answer is on its way.
 const RECEIVES: usize = 2;
+
+/// The buffer to send, and those to receive into.
+pub(super) fn buffers(
+    transport: &impl Transport,
+    size: usize,
+) -> Result<(Buffer, impl Iterator<Item = Buffer>), Failure> {
+    let pool = transport.pool(RECEIVES + 1, size)?;
+    let mut ball = pool.take().ok_or(Failure::run("a new pool is empty"))?;
+    ball.set_len(size);
+    ball.fill(1);
+    Ok((ball, std::iter::from_fn(move || pool.take())))
+}
 
 struct Player<'a, T: Transport> {
     transport: &'a T,
@@ -22,14 +32,9 @@ struct Player<'a, T: Transport> {
 
 impl<'a, T: Transport> Player<'a, T> {
     fn new(transport: &'a T, channel: &'a T::Channel, size: usize) -> Result<Self, Failure> {
-        let pool = transport.pool(RECEIVES + 1, size)?;
-        let mut ball = pool.take();
-        ball.iter_mut().for_each(|ball| {
-            ball.set_len(size);
-            ball.fill(1);
-        });
-        std::iter::from_fn(|| pool.take()).try_for_each(|buffer| channel.receive(buffer, 0))?;
-        Ok(Self { transport, channel, events: Vec::new(), ball, caught: None })
+        let (ball, mut receives) = buffers(transport, size)?;
+        receives.try_for_each(|buffer| channel.receive(buffer, 0))?;
+        Ok(Self { transport, channel, events: Vec::new(), ball: Some(ball), caught: None })
     }
 
     #[inline]
@@ -79,31 +84,14 @@ pub(super) fn drive<T: Transport>(
     plan: &Plan,
 ) -> Result<Measurement, Failure> {
     let mut player = Player::new(transport, channel, plan.size)?;
-    let mut nanos =
-        Histogram::<u64>::new_with_max(PATIENCE.as_nanos() as u64, 3).map_err(Failure::run)?;
-    let mut play = |duration: Duration, nanos: &mut Histogram<u64>| {
-        let start = Instant::now();
-        let mut last = start;
-        nanos.reset();
-        while last - start < duration {
-            player.throw()?;
-            if !player.catch()? {
-                return Err(Failure::run("the peer left in the middle of the run"));
-            }
-            let now = Instant::now();
-            nanos.saturating_record((now - last).as_nanos() as u64);
-            last = now;
+    let mut trips = Trips::new(plan.duration)?;
+    player.throw()?;
+    while trips.lap() {
+        if !player.catch()? {
+            return Err(Failure::run("the peer left in the middle of the run"));
         }
-        Ok(last - start)
-    };
-    let _warm_up = play(plan.duration / 10, &mut nanos)?;
-    let time = play(plan.duration, &mut nanos)?;
-    let half_us = |quantile| nanos.value_at_quantile(quantile) as f64 / 2e3;
-    Ok(Measurement::Latency {
-        round_trips: nanos.len(),
-        half_rtt_us: time.as_secs_f64() * 1e6 / 2.0 / nanos.len() as f64,
-        p50_us: half_us(0.5),
-        p99_us: half_us(0.99),
-        p999_us: half_us(0.999),
-    })
+        player.throw()?;
+    }
+    player.catch()?;
+    Ok(trips.measurement())
 }

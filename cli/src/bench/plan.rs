@@ -18,6 +18,18 @@ pub(super) enum Kind {
     Fragments,
 }
 
+/// Each side has its own choice, so it is no part of the plan.
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Api {
+    /// A loop over the traits, compiled for the backend
+    Poll,
+    /// The same loop over boxed traits
+    Erased,
+    /// Futures
+    Async,
+}
+
 #[derive(Debug, PartialEq)]
 pub(super) struct Plan {
     pub(super) kind: Kind,
