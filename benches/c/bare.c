@@ -1,7 +1,8 @@
-/* The bare libfabric loops that `evfab bench` is measured against: the same messages, windows and
- * pinning, and the same JSON.
+/* The bare libfabric loops that `evfab bench` is measured against: the same messages, windows,
+ * warm-up and pinning, and the same JSON. shm runs on FI_EP_RDM, and other providers on FI_EP_MSG.
  * usage: bare pingpong|stream PROVIDER SIZE SECONDS [LOCAL_IP]      build: cc -O2 bare.c -lfabric */
 #include "connection.h"
+#include "histogram.h"
 #include <sched.h>
 #include <signal.h>
 #include <sys/prctl.h>
@@ -9,15 +10,16 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { BATCH = 64, INJECT_RUN = 31 };
+enum { BATCH = 64, INJECT_RUN = 31, WINDOW_BYTES = 2 << 20, PATIENCE_SECONDS = 30 };
 
 static struct connection link_;
 static size_t size, window;
+static int is_rdm, can_inject;
 
-static double now(void) {
+static int64_t now(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec + time.tv_nsec / 1e9;
+    return time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
 static void pin(int to_last) {
@@ -31,16 +33,17 @@ static void pin(int to_last) {
     sched_setaffinity(0, sizeof set, &set);
 }
 
-static int can_inject(void) { return size <= link_.info->tx_attr->inject_size; }
 static char *slot(size_t index) { return link_.memory + index * size; }
-static void post_receives(size_t count) { while (count--) post_receive(&link_, slot(count), size); }
+
+static void post_receives(size_t count) {
+    for (size_t index = 0; index < count; index++) post_receive(&link_, slot(index), size);
+}
 
 /* Returns how many completions the send will have. */
 static int throw_ball(char *caught) {
-    if (can_inject()) MUST(fi_inject(link_.ep, slot(2), size, FI_ADDR_UNSPEC));
-    else post_send(&link_, slot(2), size);
+    (can_inject ? inject : post_send)(&link_, slot(2), size);
     if (caught) post_receive(&link_, caught, size);
-    return !can_inject();
+    return !can_inject;
 }
 
 static char *catch_ball(int sends) {
@@ -58,71 +61,115 @@ static void serve_pingpong(void) {
     for (int sends = 0;;) sends = throw_ball(catch_ball(sends));
 }
 
-static void drive_pingpong(double seconds) {
-    char *caught = NULL;
-    long trips = 0;
+/* The clock is read just after each send, while the message travels. */
+static void drive_pingpong(int64_t duration) {
+    static struct histogram trips;
     post_receives(2);
-    for (double end = now() + seconds / 10; now() < end;) caught = catch_ball(throw_ball(caught));
-    double start = now(), last = start;
-    for (; last - start < seconds; last = now(), trips++) caught = catch_ball(throw_ball(caught));
-    printf("{\"size\":%zu,\"round_trips\":%ld,\"half_rtt_us\":%.4f}\n", size, trips, (last - start) * 1e6 / 2 / trips);
+    int sends = throw_ball(NULL);
+    int64_t start = now(), last;
+    do sends = throw_ball(catch_ball(sends));
+    while ((last = now()) - start < duration / 10);
+    for (start = last; last - start < duration;) {
+        sends = throw_ball(catch_ball(sends));
+        int64_t time = now();
+        record(&trips, time - last);
+        last = time;
+    }
+    printf("{\"size\":%zu,\"round_trips\":%ld,\"half_rtt_us\":%.4f,\"p50_us\":%.4f,\"p99_us\":%.4f,\"p999_us\":%.4f}\n",
+           size, trips.total, (last - start) / 2e3 / trips.total,
+           quantile(&trips, 0.5) / 2e3, quantile(&trips, 0.99) / 2e3, quantile(&trips, 0.999) / 2e3);
 }
 
-/* The receiver counts, from its first message on. */
-static void receive_stream(double seconds) {
+/* Receives for at least `duration`, and returns the messages. The clock is read once a window. */
+static long receive_for(int64_t duration) {
     struct fi_cq_msg_entry entries[BATCH];
-    long messages = -1;
-    double start = 0, last = 0;
+    long messages = 0;
+    for (int64_t start = now(); !messages || now() - start < duration;)
+        for (long enough = messages + window, count; messages < enough; messages += count) {
+            count = next_completions(&link_, entries, BATCH);
+            for (long n = 0; n < count; n++) post_receive(&link_, entries[n].op_context, size);
+        }
+    return messages;
+}
+
+static void receive_stream(int64_t duration) {
     post_receives(window);
-    while (last - start < seconds) {
-        long count = next_completions(&link_, entries, BATCH);
-        for (long n = 0; n < count; n++) post_receive(&link_, entries[n].op_context, size);
-        last = now();
-        if (messages < 0) start = last, messages = 0;
-        else messages += count;
-    }
-    double rate = messages / (last - start);
+    receive_for(0);
+    receive_for(duration / 10);
+    int64_t start = now();
+    long messages = receive_for(duration);
+    double rate = messages * 1e9 / (now() - start);
     printf("{\"size\":%zu,\"messages\":%ld,\"msgs_per_s\":%.1f,\"gbit_per_s\":%.4f}\n", size, messages, rate, rate * size * 8e-9);
 }
 
 /* tcp queues injected messages without bound, so each run of them ends in a send that completes. */
 static void send_run(char *buffer) {
-    for (int n = 0; can_inject() && n < INJECT_RUN; n++) MUST(fi_inject(link_.ep, buffer, size, FI_ADDR_UNSPEC));
+    for (int n = 0; can_inject && n < INJECT_RUN; n++) inject(&link_, buffer, size);
     post_send(&link_, buffer, size);
 }
 
 static void send_stream(void) {
     struct fi_cq_msg_entry entries[BATCH];
-    for (size_t index = 0; index < (can_inject() ? 2 : window); index++) send_run(slot(index));
+    while (is_rdm && can_inject) inject(&link_, slot(0), size);
+    for (size_t index = 0; index < (can_inject ? 2 : window); index++) send_run(slot(index));
     for (;;)
         for (long n = 0, count = next_completions(&link_, entries, BATCH); n < count; n++) send_run(entries[n].op_context);
 }
 
+/* Both ends of a TCP connection on loopback, over which the two sides swap their addresses. */
+static void open_side_channel(int ends[2]) {
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+    socklen_t len = sizeof address;
+    int listener = MUST(socket(AF_INET, SOCK_STREAM, 0));
+    MUST(bind(listener, (struct sockaddr *) &address, len));
+    MUST(listen(listener, 1));
+    MUST(getsockname(listener, (struct sockaddr *) &address, &len));
+    MUST(connect(ends[0] = MUST(socket(AF_INET, SOCK_STREAM, 0)), (struct sockaddr *) &address, len));
+    ends[1] = MUST(accept(listener, NULL, NULL));
+    close(listener);
+}
+
+static void open_link(const char *provider, const char *host, int side_channel, int listens) {
+    size_t memory_size = (window + 1) * size;
+    char port[8] = "";
+    if (is_rdm) {
+        meet(&link_, provider, side_channel, memory_size);
+    } else if (listens) {
+        snprintf(port, sizeof port, "%d", listen_on(&link_, provider, host));
+        MUST(send(side_channel, port, sizeof port, 0));
+        accept_one(&link_, memory_size);
+    } else {
+        MUST(recv(side_channel, port, sizeof port, MSG_WAITALL));
+        connect_to(&link_, provider, host, port, memory_size);
+    }
+    can_inject = size <= link_.info->tx_attr->inject_size;
+}
+
 int main(int argc, char **argv) {
-    int is_stream = argc > 1 && !strcmp(argv[1], "stream"), ports[2];
-    if (argc < 5 || (!is_stream && strcmp(argv[1], "pingpong")) || atol(argv[3]) < 1)
+    int is_stream = argc > 1 && !strcmp(argv[1], "stream"), ends[2];
+    if (argc < 5 || (!is_stream && strcmp(argv[1], "pingpong")) || atol(argv[3]) < 1 || !(atof(argv[4]) >= 1e-6))
         return fputs("usage: bare pingpong|stream PROVIDER SIZE SECONDS [LOCAL_IP]\n", stderr), 2;
     const char *provider = argv[2], *host = argc > 5 ? argv[5] : "127.0.0.1";
-    char port[8] = "";
+    double seconds = atof(argv[4]);
+    is_rdm = !strcmp(provider, "shm");
     size = atol(argv[3]);
-    window = (2 << 20) / size;
+    window = WINDOW_BYTES / size;
     window = window < 2 ? 2 : window > 64 ? 64 : window;
-    size_t memory_size = (window + 1) * size;
 
-    MUST(pipe(ports));
+    /* SIGTERM lets shm remove its files. */
+    open_side_channel(ends);
     pid_t peer = MUST(fork());
     if (!peer) {
-        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        prctl(PR_SET_PDEATHSIG, SIGTERM);
         pin(!is_stream);
-        MUST(read(ports[0], port, sizeof port));
-        connect_to(&link_, provider, host, port, memory_size);
+        open_link(provider, host, ends[1], !is_stream);
         is_stream ? send_stream() : serve_pingpong();
     }
+    alarm(1.1 * seconds + PATIENCE_SECONDS);
     pin(is_stream);
-    snprintf(port, sizeof port, "%d", listen_on(&link_, provider, host));
-    MUST(write(ports[1], port, sizeof port));
-    accept_one(&link_, memory_size);
-    (is_stream ? receive_stream : drive_pingpong)(atof(argv[4]));
-    kill(peer, SIGKILL);
+    open_link(provider, host, ends[0], is_stream);
+    (is_stream ? receive_stream : drive_pingpong)(seconds * 1e9);
+    fflush(stdout);
+    kill(peer, SIGTERM);
     waitpid(peer, NULL, 0);
 }

@@ -1,4 +1,4 @@
-/* One libfabric FI_EP_MSG connection, as a plain C program would make it. */
+/* A libfabric endpoint with one peer, as a plain C program would make it. */
 #define _GNU_SOURCE
 #include <netinet/in.h>
 #include <rdma/fi_cm.h>
@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
 
 #define MUST(call) must(call, #call)
 
@@ -18,11 +19,12 @@ struct connection {
     struct fid_cq *cq;
     struct fid_pep *pep;
     struct fid_ep *ep;
+    fi_addr_t peer;
     char *memory;
     void *desc;
 };
 
-static long must(long result, const char *call) {
+static inline long must(long result, const char *call) {
     if (result < 0) {
         fprintf(stderr, "%s: %s\n", call, fi_strerror((int) -result));
         exit(1);
@@ -30,10 +32,11 @@ static long must(long result, const char *call) {
     return result;
 }
 
-static inline void open_fabric(struct connection *c, const char *provider, const char *host, const char *port, uint64_t flags) {
+static inline void open_fabric(struct connection *c, enum fi_ep_type type, const char *provider, const char *host, const char *port, uint64_t flags) {
     struct fi_info *hints = fi_allocinfo();
     hints->caps = FI_MSG;
-    hints->ep_attr->type = FI_EP_MSG;
+    hints->ep_attr->type = type;
+    hints->tx_attr->msg_order = hints->rx_attr->msg_order = FI_ORDER_SAS;
     hints->domain_attr->threading = FI_THREAD_DOMAIN;
     hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
     hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
@@ -41,7 +44,7 @@ static inline void open_fabric(struct connection *c, const char *provider, const
     MUST(fi_getinfo(FI_VERSION(1, 15), host, port, flags, hints, &c->info));
     fi_freeinfo(hints);
     MUST(fi_fabric(c->info->fabric_attr, &c->fabric, NULL));
-    MUST(fi_eq_open(c->fabric, &(struct fi_eq_attr){.wait_obj = FI_WAIT_UNSPEC}, &c->eq, NULL));
+    if (type == FI_EP_MSG) MUST(fi_eq_open(c->fabric, &(struct fi_eq_attr){.wait_obj = FI_WAIT_UNSPEC}, &c->eq, NULL));
     MUST(fi_domain(c->fabric, c->info, &c->domain, NULL));
 }
 
@@ -55,17 +58,21 @@ static inline struct fi_info *await_event(struct connection *c, uint32_t expecte
     return event.entry.info;
 }
 
-/* The queue has no wait object, which is the fastest for a loop that never sleeps. */
-static inline void open_endpoint(struct connection *c, struct fi_info *info, size_t memory_size) {
-    struct fi_cq_attr queue = {.size = 1024, .format = FI_CQ_FORMAT_MSG, .wait_obj = FI_WAIT_NONE};
+/* `directory` is the event queue or the address vector. The completion queue has no wait object,
+ * which is the fastest for a loop that never sleeps. */
+static inline void open_endpoint(struct connection *c, struct fi_info *info, struct fid *directory, size_t memory_size) {
+    struct fi_cq_attr queue = {.size = 4096, .format = FI_CQ_FORMAT_MSG, .wait_obj = FI_WAIT_NONE};
     struct fid_mr *region;
     MUST(fi_cq_open(c->domain, &queue, &c->cq, NULL));
     MUST(fi_endpoint(c->domain, info, &c->ep, NULL));
-    MUST(fi_ep_bind(c->ep, &c->eq->fid, 0));
+    MUST(fi_ep_bind(c->ep, directory, 0));
     MUST(fi_ep_bind(c->ep, &c->cq->fid, FI_SEND | FI_RECV));
     MUST(fi_enable(c->ep));
     MUST(-posix_memalign((void **) &c->memory, 4096, memory_size));
     memset(c->memory, 1, memory_size);
+    c->peer = FI_ADDR_UNSPEC;
+    c->desc = NULL;
+    if (!(info->domain_attr->mr_mode & FI_MR_LOCAL)) return;
     MUST(fi_mr_reg(c->domain, c->memory, memory_size, FI_SEND | FI_RECV, 0, 1, 0, &region, NULL));
     c->desc = fi_mr_desc(region);
 }
@@ -74,7 +81,7 @@ static inline void open_endpoint(struct connection *c, struct fi_info *info, siz
 static inline int listen_on(struct connection *c, const char *provider, const char *host) {
     struct sockaddr_storage name;
     size_t len = sizeof name;
-    open_fabric(c, provider, host, "0", FI_SOURCE);
+    open_fabric(c, FI_EP_MSG, provider, host, "0", FI_SOURCE);
     MUST(fi_passive_ep(c->fabric, c->info, &c->pep, NULL));
     MUST(fi_pep_bind(c->pep, &c->eq->fid, 0));
     MUST(fi_listen(c->pep));
@@ -83,16 +90,30 @@ static inline int listen_on(struct connection *c, const char *provider, const ch
 }
 
 static inline void accept_one(struct connection *c, size_t memory_size) {
-    open_endpoint(c, await_event(c, FI_CONNREQ), memory_size);
+    open_endpoint(c, await_event(c, FI_CONNREQ), &c->eq->fid, memory_size);
     MUST(fi_accept(c->ep, NULL, 0));
     await_event(c, FI_CONNECTED);
 }
 
 static inline void connect_to(struct connection *c, const char *provider, const char *host, const char *port, size_t memory_size) {
-    open_fabric(c, provider, host, port, 0);
-    open_endpoint(c, c->info, memory_size);
+    open_fabric(c, FI_EP_MSG, provider, host, port, 0);
+    open_endpoint(c, c->info, &c->eq->fid, memory_size);
     MUST(fi_connect(c->ep, c->info->dest_addr, NULL, 0));
     await_event(c, FI_CONNECTED);
+}
+
+/* Opens an FI_EP_RDM endpoint, and swaps addresses with the peer at the other end of `socket`. */
+static inline void meet(struct connection *c, const char *provider, int socket, size_t memory_size) {
+    struct fid_av *addresses;
+    char name[512] = "";
+    size_t len = sizeof name;
+    open_fabric(c, FI_EP_RDM, provider, NULL, NULL, 0);
+    MUST(fi_av_open(c->domain, &(struct fi_av_attr){.type = FI_AV_TABLE, .count = 2}, &addresses, NULL));
+    open_endpoint(c, c->info, &addresses->fid, memory_size);
+    MUST(fi_getname(&c->ep->fid, name, &len));
+    MUST(send(socket, name, sizeof name, 0));
+    MUST(recv(socket, name, sizeof name, MSG_WAITALL) == sizeof name ? 0 : -FI_ECONNRESET);
+    MUST(fi_av_insert(addresses, name, 1, &c->peer, 0, NULL) == 1 ? 0 : -FI_EADDRNOTAVAIL);
 }
 
 /* Spins until the queue has entries, and returns how many it took. */
@@ -106,6 +127,14 @@ static inline void post_receive(struct connection *c, char *buffer, size_t size)
     MUST(fi_recv(c->ep, buffer, size, c->desc, FI_ADDR_UNSPEC, buffer));
 }
 
+/* While the provider has no room, reading no completions lets it make progress. */
+#define RETRY(c, call) \
+    for (long result; (result = (call)) == -FI_EAGAIN || must(result, #call);) fi_cq_read((c)->cq, NULL, 0)
+
 static inline void post_send(struct connection *c, char *buffer, size_t size) {
-    MUST(fi_send(c->ep, buffer, size, c->desc, FI_ADDR_UNSPEC, buffer));
+    RETRY(c, fi_send(c->ep, buffer, size, c->desc, c->peer, buffer));
+}
+
+static inline void inject(struct connection *c, char *buffer, size_t size) {
+    RETRY(c, fi_inject(c->ep, buffer, size, c->peer));
 }
