@@ -4,8 +4,9 @@ use std::fmt;
 use std::process::ExitCode;
 
 use evfab_api::{Error, Refused, SetupError, Step};
+use serde::{Deserialize, Serialize};
 
-#[derive(Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Failure {
     /// Bad usage or configuration: status 2.
     Usage(String),
@@ -20,6 +21,14 @@ impl Failure {
 
     pub(crate) fn run(message: impl fmt::Display) -> Self {
         Self::Run(message.to_string())
+    }
+
+    /// The same status with no message, for a failure that another process reports.
+    pub(crate) fn unspoken(self) -> Self {
+        match self {
+            Self::Usage(_) => Self::usage(""),
+            Self::Run(_) => Self::run(""),
+        }
     }
 
     pub(crate) fn exit_code(&self) -> ExitCode {

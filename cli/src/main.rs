@@ -1,8 +1,8 @@
 //! The `evfab` command.
-#![forbid(unsafe_code)]
 
 mod backend;
 mod bench;
+mod cluster;
 mod conformance;
 mod doctor;
 mod echo;
@@ -17,6 +17,7 @@ mod values;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use rustix::process::{Signal, set_parent_process_death_signal};
 use tracing_subscriber::EnvFilter;
 
 use crate::backend::BackendArgs;
@@ -38,12 +39,15 @@ struct Cli {
     /// Print the result as JSON
     #[arg(long, global = true, help_heading = "Common options")]
     json: bool,
+    /// Be killed when the thread that started this process ends
+    #[arg(long, hide = true)]
+    end_with_parent: bool,
 }
 
 #[derive(Subcommand)]
 enum Command {
     /// Check backends against the contract
-    Conformance(conformance::Args),
+    Conformance(Box<conformance::Args>),
     /// Show what this host offers, and what is wrong with it
     Doctor,
     /// Return each message to its sender
@@ -59,10 +63,19 @@ enum Command {
     /// Play one side of conformance cases for a parent process
     #[command(hide = true)]
     ConformanceSide,
+    /// Tell a parent process what this host offers
+    #[command(hide = true)]
+    DescribeHost,
+    /// Be one end of the check of a link, for a parent process
+    #[command(hide = true)]
+    ProbeLink,
 }
 
 fn run(cli: &Cli) -> Result<(), Failure> {
     let (backend, output) = (&cli.backend, Output::new(cli.json));
+    if cli.end_with_parent {
+        set_parent_process_death_signal(Some(Signal::KILL)).map_err(Failure::run)?;
+    }
     match &cli.command {
         Command::Conformance(args) => conformance::run(args, backend, output),
         Command::Doctor => doctor::run(backend, output),
@@ -72,6 +85,8 @@ fn run(cli: &Cli) -> Result<(), Failure> {
         Command::Events(args) => events::run(args, backend, output),
         Command::Torture(args) => torture::run(args, backend, output),
         Command::ConformanceSide => conformance::serve(backend),
+        Command::DescribeHost => cluster::describe(backend, output),
+        Command::ProbeLink => conformance::probe_link(backend, output),
     }
 }
 
@@ -81,7 +96,9 @@ fn main() -> ExitCode {
     match run(&Cli::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
-            output::note(format_args!("evfab: {failure}"));
+            if !failure.to_string().is_empty() {
+                output::note(format_args!("evfab: {failure}"));
+            }
             failure.exit_code()
         }
     }

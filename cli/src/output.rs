@@ -35,7 +35,8 @@ impl Output {
 
 /// Prints progress or a remark.
 pub(crate) fn note(text: impl Display) {
-    let _ = writeln!(io::stderr(), "{}", printable(text));
+    // In one write, so that the lines of several ranks do not mix.
+    let _ = io::stderr().write_all((printable(text) + "\n").as_bytes());
 }
 
 /// Escapes control characters, so that text from a peer or a file cannot command the terminal.

@@ -1,4 +1,4 @@
-//! Parsers for the values of options.
+//! The values of options, from and to text.
 
 use std::time::Duration;
 
@@ -10,6 +10,17 @@ pub(crate) fn seconds(text: &str) -> Result<Duration, String> {
     seconds
         .map(Duration::from_secs_f64)
         .ok_or_else(|| "give seconds: above 0, and a year at most".into())
+}
+
+pub(crate) fn positive(text: &str) -> Result<f64, String> {
+    let number =
+        text.trim().parse().ok().filter(|number: &f64| *number > 0.0 && number.is_finite());
+    number.ok_or_else(|| "give a number above 0".into())
+}
+
+/// A value as one word of a shell's command.
+pub(crate) fn shell_word(text: &str) -> String {
+    shlex::try_quote(&text.replace('\0', "")).unwrap_or_default().into()
 }
 
 /// A number of bytes, such as `64`, `128K` or `1MiB`.

@@ -1,8 +1,8 @@
 //! The conformance suite: two-sided cases that check a backend against evfab's contract.
 //!
 //! A case has one body for each side, and the sides share nothing but small notes. So the same
-//! case runs in a simulator, in two threads, or in two processes. To check a backend of your own,
-//! tell a [`Harness`] how to open it:
+//! case runs in a simulator, in two threads, in two processes or on two hosts. To check a backend
+//! of your own, tell a [`Harness`] how to open it:
 //!
 //! ```no_run
 //! use evfab_conformance::{Harness, Subject};

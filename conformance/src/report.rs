@@ -1,6 +1,10 @@
 //! The results of a run, which serialise as the versioned JSON report.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
+
+use crate::Case;
 
 /// How a case ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,8 +31,41 @@ pub struct CaseResult {
     pub status: Status,
     /// Why it failed or was skipped.
     pub reason: Option<String>,
+    /// For a failure, what should have happened.
+    pub expected: Option<String>,
+    /// For a failure, what happened instead.
+    pub observed: Option<String>,
+    /// For a failure, the command that runs the case again. The harness leaves it to its caller.
+    pub rerun: Option<String>,
     /// The real time that it took.
     pub seconds: f64,
+}
+
+impl CaseResult {
+    pub(crate) fn new(case: &Case, status: Status, reason: Option<String>, time: Duration) -> Self {
+        let failure = reason.as_deref().filter(|_| status == Status::Failed);
+        let (expected, observed) = failure.map(|reason| contrast(case.name(), reason)).unzip();
+        Self {
+            name: case.name().into(),
+            line: case.line(),
+            status,
+            reason,
+            expected,
+            observed,
+            rerun: None,
+            seconds: time.as_secs_f64(),
+        }
+    }
+}
+
+/// Splits `WHERE: expected X, observed Y`. A case's name says what must hold, so it is the
+/// expectation for any other reason, such as a hang or a crash.
+fn contrast(name: &str, reason: &str) -> (String, String) {
+    let stated = reason.split_once(": expected ").and_then(|(place, rest)| {
+        let (expected, observed) = rest.split_once(", observed")?;
+        Some((format!("{place}: {expected}"), observed.trim_start_matches([':', ' ']).into()))
+    });
+    stated.unwrap_or_else(|| (name.replace('_', " "), reason.into()))
 }
 
 /// The results on one backend.
@@ -94,5 +131,21 @@ impl Report {
     /// A report of these runs.
     pub fn new(runs: Vec<Run>) -> Self {
         Self { version: 1, runs }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::contrast;
+
+    #[test]
+    fn every_failure_has_an_expectation_and_an_observation() {
+        for (reason, expected, observed) in [
+            ("client: byte 3: expected 1, observed 2", "client: byte 3: 1", "2"),
+            ("server: expected success, observed: no route", "server: success", "no route"),
+            ("not done after 30s", "bytes arrive", "not done after 30s"),
+        ] {
+            assert_eq!(contrast("bytes_arrive", reason), (expected.into(), observed.into()));
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! `evfab bench`: one side drives and reports, and the other serves. Both poll without sleeping.
 
+mod across;
 mod awaited;
 mod fragments;
 mod local;
@@ -15,10 +16,12 @@ use std::time::{Duration, Instant};
 use evfab_api::prelude::*;
 use evfab_api::{AcceptOptions, Address, ConnectOptions, Event, EventKind, erase};
 use evfab_libfabric::Options;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
+pub(crate) use self::across::Part;
 use self::plan::{Api, Kind, Plan};
 use crate::backend::BackendArgs;
+use crate::cluster::{PairArgs, RankArgs, Seat};
 use crate::failure::Failure;
 use crate::output::Output;
 use crate::values;
@@ -42,17 +45,19 @@ pub(crate) struct Args {
     #[arg(long, value_name = "API", default_value = "poll")]
     api: Api,
     /// For two hosts: serve one run at this address. The other host's options decide the run
-    #[arg(long, value_name = "ADDR", conflicts_with = "connect")]
+    #[arg(long, value_name = "ADDR", conflicts_with_all = ["connect", "rank"])]
     listen: Option<Address>,
     /// For two hosts: drive the run against this address
-    #[arg(long, value_name = "ADDR")]
+    #[arg(long, value_name = "ADDR", conflicts_with = "rank")]
     connect: Option<Address>,
     /// Pin this side to this CPU [default on one host: the first and the last CPU allowed]
     #[arg(long, value_name = "N")]
     cpu: Option<usize>,
+    #[command(flatten)]
+    ranks: RankArgs,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(untagged)]
 enum Measurement {
     /// All times are half a round trip.
@@ -218,9 +223,12 @@ pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<
     if (args.kind, args.api) == (Kind::Fragments, Api::Async) {
         return Err(Failure::usage(awaited::NO_LINKS));
     }
+    let is_local = args.listen.is_none() && args.connect.is_none();
+    if is_local && let Some(seat) = Seat::find(&args.ranks, &PairArgs::default())? {
+        return across::run(&seat, args, &plan, backend, output);
+    }
     let transport = backend.open_tuned(Options::for_busy_polling)?;
     let info = transport.info().clone();
-    let is_local = args.listen.is_none() && args.connect.is_none();
     let peer =
         is_local.then(|| local::Peer::start(backend, &info, args.kind, args.api)).transpose()?;
     if let Some(cpu) = args.cpu.or_else(|| local::allowed_cpus().next().filter(|_| is_local)) {

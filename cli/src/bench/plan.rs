@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use bytes::{Buf, BufMut};
+use serde::{Deserialize, Serialize};
 
 const MAGIC: &[u8] = b"evfb";
 const VERSION: u8 = 1;
 const MAX_SIZE: usize = 256 << 20;
 
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, Serialize, Deserialize)]
 pub(super) enum Kind {
     /// The latency of round trips
     Pingpong,
@@ -19,7 +20,7 @@ pub(super) enum Kind {
 }
 
 /// Each side has its own choice, so it is no part of the plan.
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, serde::Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum Api {
     /// A loop over the traits, compiled for the backend

@@ -3,6 +3,7 @@ use std::time::Duration;
 
 use evfab_api::Address;
 
+use crate::cluster::{PairArgs, RankArgs};
 use crate::values;
 
 #[derive(clap::Args)]
@@ -11,7 +12,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "FILE")]
     pub(super) config: Option<PathBuf>,
     /// Start this many nodes on this host [default: 4 on the simulator, else 2]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=65536))]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=65536), conflicts_with_all = ["rank", "listen", "connect"])]
     pub(super) nodes: Option<u32>,
     /// End the run after this time, which is virtual on the simulator
     #[arg(long, value_name = "S", value_parser = values::seconds, conflicts_with = "events")]
@@ -32,6 +33,10 @@ pub(crate) struct Args {
     pub(super) workload: Box<WorkloadArgs>,
     #[command(flatten)]
     pub(super) failures: Box<FailureArgs>,
+    #[command(flatten)]
+    pub(super) pair: PairArgs,
+    #[command(flatten)]
+    pub(super) ranks: RankArgs,
     #[command(flatten)]
     pub(super) cluster: Box<ClusterArgs>,
     /// Be one node of a parent process's run, listening at this address
@@ -92,27 +97,26 @@ pub(super) struct FailureArgs {
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "One node of a run across hosts")]
+#[command(next_help_heading = "One node among fixed addresses, with no leader")]
 pub(super) struct ClusterArgs {
-    /// The address of each rank, in place of the file's ENDPOINTS
-    #[arg(long, value_name = "ADDR,...", value_delimiter = ',', conflicts_with = "nodes")]
+    /// The address of each rank, in place of the file's ENDPOINTS. --rank or the launcher says which is this node's
+    #[arg(long, value_name = "ADDR,...", value_delimiter = ',', conflicts_with_all = ["nodes", "ranks", "listen", "connect"])]
     pub(super) addresses: Vec<Address>,
-    /// This node's position among the addresses
-    #[arg(long, value_name = "N", conflicts_with = "nodes")]
-    pub(super) rank: Option<usize>,
     /// This node's key in ENDPOINTS [default: the host's name]
-    #[arg(long, conflicts_with_all = ["nodes", "rank", "addresses"])]
+    #[arg(long, conflicts_with_all = ["nodes", "rank", "addresses", "listen", "connect"])]
     pub(super) name: Option<String>,
     /// Keeps the nodes of different runs apart
     #[arg(long, value_name = "N")]
     pub(super) run_id: Option<u64>,
     /// Speak LSEB's wire format, to take one node's place in an LSEB run
-    #[arg(long, conflicts_with_all = ["nodes", "events", "checksums", "no_local_shortcut"])]
+    #[arg(long, conflicts_with_all = ["nodes", "events", "checksums", "no_local_shortcut", "ranks", "listen", "connect"])]
     pub(super) lseb: bool,
 }
 
-impl ClusterArgs {
+impl Args {
     pub(super) fn names_one_node(&self) -> bool {
-        self.rank.is_some() || self.name.is_some() || self.lseb || !self.addresses.is_empty()
+        let ClusterArgs { name, lseb, addresses, .. } = &*self.cluster;
+        let has_rank_alone = self.ranks.rank.is_some() && self.ranks.ranks.is_none();
+        has_rank_alone || name.is_some() || *lseb || !addresses.is_empty()
     }
 }

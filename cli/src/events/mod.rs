@@ -1,5 +1,6 @@
 //! `evfab events`: the event builder with generated fragments.
 
+mod across;
 mod args;
 mod life;
 mod processes;
@@ -17,6 +18,7 @@ pub(crate) use self::args::Args;
 use self::settings::Settings;
 use self::view::Summary;
 use crate::backend::{Backend, BackendArgs};
+use crate::cluster::{Launch, Seat};
 use crate::failure::Failure;
 use crate::output::{self, Output};
 
@@ -25,12 +27,26 @@ enum Place {
     Simulator(Option<Profile>),
     Processes,
     OneNode { rank: usize, addresses: Vec<Address> },
+    Ranks(Seat),
 }
 
 /// A run that has started ends with a summary, even if it failed.
 struct Outcome {
     summary: Summary,
     failure: Option<Failure>,
+}
+
+impl Outcome {
+    /// Bad usage has no summary.
+    fn judge(self) -> Result<(Summary, Result<(), Failure>), Failure> {
+        let verdict = match (self.failure, self.summary.events_corrupt) {
+            (Some(usage @ Failure::Usage(_)), _) => return Err(usage),
+            (Some(failure), _) => Err(failure),
+            (None, 0) => Ok(()),
+            (None, corrupt) => Err(Failure::Run(format!("{corrupt} events were corrupt"))),
+        };
+        Ok((self.summary, verdict))
+    }
 }
 
 impl From<Error> for Failure {
@@ -53,7 +69,18 @@ fn place(
     let listed = if args.cluster.addresses.is_empty() { listed } else { &args.cluster.addresses };
     let nodes = args.nodes.map(|nodes| nodes as usize);
     let simulated = nodes.or(Some(listed.len()).filter(|nodes| *nodes > 0)).unwrap_or(4);
-    let names_one = args.cluster.names_one_node();
+    // Under a launcher, a file's ENDPOINTS stay in force.
+    let is_by_hand = args.pair.is_given() || args.ranks.ranks.is_some();
+    let is_launched =
+        !is_by_hand && nodes.is_none() && !args.ranks.alone && Launch::of_this_process().is_some();
+    let names_one = args.names_one_node() || is_launched && !listed.is_empty();
+    if !names_one
+        && nodes.is_none()
+        && let Some(seat) = Seat::find(&args.ranks, &args.pair)?
+    {
+        let ranks = seat.ranks;
+        return Ok((Place::Ranks(seat), ranks));
+    }
     Ok(match backend {
         Some(Backend::Sim(_)) if names_one => {
             return Err(Failure::usage(
@@ -66,7 +93,7 @@ fn place(
             (Place::Processes, nodes.unwrap_or(2))
         }
         _ => {
-            let rank = single::find_rank(&args.cluster, file, listed.len())?;
+            let rank = single::find_rank(args, file, listed.len())?;
             (Place::OneNode { rank, addresses: listed.to_vec() }, listed.len())
         }
     })
@@ -85,26 +112,25 @@ pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<
         return Err(Failure::usage("--restart-after is for --nodes on a real backend"));
     }
     let settings = Settings::new(args, file.as_ref(), nodes)?;
-    settings.check_memory(if matches!(place, Place::OneNode { .. }) { 1 } else { nodes })?;
+    let is_one_of_many = matches!(place, Place::OneNode { .. } | Place::Ranks(_));
+    settings.check_memory(if is_one_of_many { 1 } else { nodes })?;
     if args.check {
         let endpoints = file.iter().flat_map(|file| file.names.iter().zip(&file.config.addresses));
         let endpoints: String =
             endpoints.map(|(name, address)| format!("\n  {name:?} at {address}")).collect();
         return output.result(&settings, format_args!("{settings}{endpoints}"));
     }
-    output::note(&settings);
-    let Outcome { summary, failure } = match place {
+    if !matches!(place, Place::Ranks(_)) {
+        output::note(&settings);
+    }
+    let outcome = match place {
+        Place::Ranks(seat) => return across::run(&seat, settings, backend, output),
         Place::Simulator(profile) => simulated::run(settings, profile, args),
         Place::Processes => processes::run(settings, backend, args.failures.restart_after),
         Place::OneNode { rank, addresses } => {
             single::run(&settings, addresses, rank, args.cluster.lseb, backend)
         }
-    }?;
-    if !matches!(failure, Some(Failure::Usage(_))) {
-        output.result(&summary, &summary)?;
-    }
-    let corrupt = summary.events_corrupt;
-    failure
-        .or((corrupt > 0).then(|| Failure::Run(format!("{corrupt} events were corrupt"))))
-        .map_or(Ok(()), Err)
+    };
+    let (summary, verdict) = outcome?.judge()?;
+    output.result(&summary, &summary).and(verdict)
 }

@@ -1,19 +1,17 @@
-//! All nodes as processes of this host.
+//! All nodes as child processes: of this host, or of the ranks of a run across hosts.
 //!
 //! A child listens and writes its address, then reads one line of [`Orders`], then writes a
 //! [`Report`] a line. The end of its input stops the run, so no child outlives its parent.
 
-use std::io::{self, BufRead, BufReader, Write};
-use std::net::SocketAddr;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Child, Stdio};
+use std::io;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Sender};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use evfab_api::{Acceptor, Address, Transport};
+use evfab_api::{Acceptor, Address, Transport, TransportInfo};
 use evfab_event_builder::Node;
 use serde::{Deserialize, Serialize};
 
@@ -22,8 +20,10 @@ use super::life::{Journal, Life, Report};
 use super::settings::Settings;
 use super::view::Board;
 use crate::backend::BackendArgs;
+use crate::cluster::{Assignment, Exit, Heard, LocalProcess, Process, Task, write_line};
 use crate::failure::Failure;
 use crate::interrupt::Interrupt;
+use crate::output;
 
 const MOST_PROCESSES: usize = 256;
 /// Once the run is stopping, a child that reports nothing for this long, and for the liveness
@@ -43,13 +43,10 @@ enum News {
     Report(Report),
 }
 
-fn write_line(mut out: impl Write, value: &impl Serialize) -> io::Result<()> {
-    out.write_all(&[serde_json::to_vec(value)?, vec![b'\n']].concat())
-}
-
 pub(super) fn be_child(address: &Address, backend: &BackendArgs) -> Result<(), Failure> {
     let read_orders = || serde_json::from_str(&io::stdin().lines().next()?.ok()?).ok();
     let Some(Orders::Listen(settings)) = read_orders() else { return Ok(()) };
+    settings.check_memory(1)?;
     let transport = backend.open_fabric(settings.transport_options())?;
     let acceptor = transport.listen(address, 0)?;
     write_line(io::stdout(), &News::Listening(acceptor.local_addr()))?;
@@ -72,22 +69,70 @@ pub(super) fn be_child(address: &Address, backend: &BackendArgs) -> Result<(), F
     )
 }
 
+pub(super) type Deliver = Box<dyn FnMut(Heard) + Send>;
+
+/// Where the nodes' processes run.
+pub(super) trait Site {
+    fn provider(&self) -> &str;
+    /// One for each node.
+    fn addresses(&self) -> Vec<IpAddr>;
+    fn start(&self, node: usize, task: Task, deliver: Deliver)
+    -> Result<Box<dyn Process>, Failure>;
+    fn title(&self, node: usize) -> String;
+    fn is_interrupted(&self) -> bool;
+}
+
+struct ThisHost<'a> {
+    backend: &'a BackendArgs,
+    info: TransportInfo,
+    nodes: usize,
+    interrupt: Interrupt,
+}
+
+impl Site for ThisHost<'_> {
+    fn provider(&self) -> &str {
+        &self.info.backend
+    }
+
+    fn addresses(&self) -> Vec<IpAddr> {
+        vec![self.info.local_ip; self.nodes]
+    }
+
+    fn start(
+        &self,
+        node: usize,
+        task: Task,
+        deliver: Deliver,
+    ) -> Result<Box<dyn Process>, Failure> {
+        let assignment = Assignment { task, providers: vec![self.provider().into()], device: None };
+        let process = LocalProcess::start(&assignment, self.backend, deliver)?;
+        output::note(format_args!("rank {node} is process {}", process.id()));
+        Ok(Box::new(process))
+    }
+
+    fn title(&self, node: usize) -> String {
+        format!("rank {node}")
+    }
+
+    fn is_interrupted(&self) -> bool {
+        self.interrupt.has_come()
+    }
+}
+
 enum Slot {
-    Running(Child),
+    Running(Box<dyn Process>),
     RestartAt(Instant),
     Ended,
 }
 
 struct Parent<'a> {
     settings: Settings,
-    backend: &'a BackendArgs,
-    provider: String,
+    site: &'a dyn Site,
     restart_after: Option<Duration>,
     /// Port 0 until the rank has listened.
     addresses: Vec<SocketAddr>,
     slots: Vec<Slot>,
-    /// `None` is the end of a child's output.
-    news: Sender<(usize, Option<News>)>,
+    news: Sender<(usize, Heard)>,
     last_heard: Vec<Instant>,
     board: Board,
     is_stopping: bool,
@@ -95,7 +140,7 @@ struct Parent<'a> {
 }
 
 pub(super) fn run(
-    mut settings: Settings,
+    settings: Settings,
     backend: &BackendArgs,
     restart_after: Option<Duration>,
 ) -> Result<Outcome, Failure> {
@@ -107,15 +152,23 @@ pub(super) fn run(
     }
     let info = backend.open_fabric(settings.transport_options())?.info().clone();
     let interrupt = Interrupt::watch(Waker::noop().clone())?;
+    supervise(settings, &ThisHost { backend, info, nodes, interrupt }, restart_after)
+}
+
+pub(super) fn supervise(
+    mut settings: Settings,
+    site: &dyn Site,
+    restart_after: Option<Duration>,
+) -> Result<Outcome, Failure> {
+    let nodes = settings.nodes;
     settings.run_id ^= u64::from(std::process::id());
     let (news, inbox) = mpsc::channel();
     let mut parent = Parent {
         settings,
-        backend,
-        board: Board::new(&info.backend, nodes, nodes),
-        provider: info.backend,
+        site,
+        board: Board::new(site.provider(), nodes, nodes),
         restart_after,
-        addresses: vec![SocketAddr::new(info.local_ip, 0); nodes],
+        addresses: site.addresses().into_iter().map(|ip| SocketAddr::new(ip, 0)).collect(),
         slots: (0..nodes).map(|_| Slot::RestartAt(Instant::now())).collect(),
         news,
         last_heard: vec![Instant::now(); nodes],
@@ -125,14 +178,18 @@ pub(super) fn run(
     while parent.slots.iter().any(|slot| !matches!(slot, Slot::Ended)) {
         parent.start_due()?;
         match inbox.recv_timeout(LOOK_EVERY) {
-            Ok((rank, Some(News::Listening(address)))) => parent.on_listening(rank, address),
-            Ok((rank, Some(News::Report(report)))) => {
-                (parent.board.current[rank], parent.last_heard[rank]) = (report, Instant::now());
-            }
-            Ok((rank, None)) => parent.on_exit(rank)?,
+            Ok((rank, Heard::Line(line))) => match serde_json::from_str(&line) {
+                Ok(News::Listening(address)) => parent.on_listening(rank, address),
+                Ok(News::Report(report)) => {
+                    (parent.board.current[rank], parent.last_heard[rank]) =
+                        (report, Instant::now());
+                }
+                Err(_) => {}
+            },
+            Ok((rank, Heard::Ended(exit))) => parent.on_exit(rank, &exit),
             Err(_) => {}
         }
-        if interrupt.has_come() {
+        if site.is_interrupted() && !parent.is_stopping {
             parent.stop();
         }
         parent.kill_hung();
@@ -153,28 +210,17 @@ impl Parent<'_> {
     }
 
     fn start(&mut self, rank: usize) -> Result<(), Failure> {
-        let mut command = self.backend.child(&self.provider);
-        command.args(["events", "--child-at", &self.addresses[rank].to_string()]);
-        // A group of its own, so that Ctrl-C reaches the parent alone.
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0);
-        let mut child = command.spawn()?;
-        self.board.note(format_args!("rank {rank} is process {}", child.id()));
-        let (output, news) = (child.stdout.take(), self.news.clone());
-        std::thread::spawn(move || {
-            let lines = output.into_iter().flat_map(|output| BufReader::new(output).lines());
-            let parsed =
-                lines.map_while(Result::ok).filter_map(|line| serde_json::from_str(&line).ok());
-            parsed.map(Some).chain([None]).try_for_each(|line| news.send((rank, line))).is_ok()
-        });
+        let (task, news) = (Task::EventNode { address: self.addresses[rank] }, self.news.clone());
+        let child =
+            self.site.start(rank, task, Box::new(move |heard| drop(news.send((rank, heard)))))?;
         (self.slots[rank], self.last_heard[rank]) = (Slot::Running(child), Instant::now());
         self.tell(rank, &Orders::Listen(self.settings.clone()));
         Ok(())
     }
 
-    /// A child that does not listen has ended, which its output shows.
-    fn tell(&mut self, rank: usize, orders: &Orders) {
-        if let Slot::Running(Child { stdin: Some(input), .. }) = &mut self.slots[rank] {
-            let _ = write_line(input, orders);
+    fn tell(&self, rank: usize, orders: &Orders) {
+        if let Slot::Running(child) = &self.slots[rank] {
+            child.send_line(serde_json::to_string(orders).unwrap_or_default());
         }
     }
 
@@ -192,35 +238,32 @@ impl Parent<'_> {
         }
     }
 
-    fn on_exit(&mut self, rank: usize) -> Result<(), Failure> {
-        let Slot::Running(mut child) = std::mem::replace(&mut self.slots[rank], Slot::Ended) else {
-            return Ok(());
-        };
-        let status = child.wait()?;
-        if let Some(signal) = status.signal().filter(|_| self.have_all_listened()) {
-            self.board.note(format_args!("rank {rank} was killed by signal {signal}"));
+    fn on_exit(&mut self, rank: usize, exit: &Exit) {
+        self.slots[rank] = Slot::Ended;
+        let title = self.site.title(rank);
+        if exit.code.is_none() && self.have_all_listened() {
+            self.board.note(format_args!("{title} was {exit}"));
             self.board.on_death(rank);
             if let Some(pause) = self.restart_after.filter(|_| !self.is_stopping) {
                 self.slots[rank] = Slot::RestartAt(Instant::now() + pause);
             }
-            return Ok(());
+            return;
         }
-        if !status.success() {
-            let kind = if status.code() == Some(2) { Failure::Usage } else { Failure::Run };
-            self.failure.get_or_insert(kind(format!("rank {rank} failed ({status})")));
+        if exit.code != Some(0) {
+            let kind = if exit.code == Some(2) { Failure::Usage } else { Failure::Run };
+            self.failure.get_or_insert(kind(format!("{title} failed: {exit}")));
         }
         self.stop();
-        Ok(())
     }
 
     fn kill_hung(&mut self) {
         let grace = self.settings.liveness.max(SHORTEST_GRACE);
-        for (slot, last_heard) in self.slots.iter_mut().zip(&self.last_heard) {
+        for (slot, last_heard) in self.slots.iter().zip(&self.last_heard) {
             if let Slot::Running(child) = slot
                 && self.is_stopping
                 && last_heard.elapsed() > grace
             {
-                let _ = child.kill();
+                child.kill();
             }
         }
     }
@@ -229,7 +272,7 @@ impl Parent<'_> {
         self.is_stopping = true;
         for slot in &mut self.slots {
             match slot {
-                Slot::Running(child) => child.stdin = None,
+                Slot::Running(child) => child.end_input(),
                 _ => *slot = Slot::Ended,
             }
         }

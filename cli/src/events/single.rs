@@ -5,17 +5,18 @@ use evfab_event_builder::lseb::{LsebConfig, LsebNode};
 use evfab_event_builder::{Drive, Node};
 
 use super::Outcome;
-use super::args::ClusterArgs;
+use super::args::Args;
 use super::life::{Journal, Life};
 use super::settings::Settings;
 use super::view::Board;
 use crate::backend::BackendArgs;
+use crate::cluster::Launch;
 use crate::failure::Failure;
 use crate::interrupt::Interrupt;
 
-/// The rank that was given, or that of the given name, or of this host's name.
+/// The rank that was given, or that of the given name, or of this host's name, or else the launcher's.
 pub(super) fn find_rank(
-    args: &ClusterArgs,
+    args: &Args,
     file: Option<&LsebConfig>,
     nodes: usize,
 ) -> Result<usize, Failure> {
@@ -24,7 +25,13 @@ pub(super) fn find_rank(
             "give the nodes' addresses: --addresses, or ENDPOINTS in --config",
         ));
     }
-    match (args.rank, file.filter(|_| args.addresses.is_empty())) {
+    let file = file.filter(|_| args.cluster.addresses.is_empty());
+    let host = || std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+    let name = args.cluster.name.clone().unwrap_or_else(host);
+    let named = file.and_then(|file| file.names.iter().position(|known| known == name.trim()));
+    let launch =
+        Launch::of_this_process().filter(|_| args.cluster.name.is_none() && !args.ranks.alone);
+    match (args.ranks.rank.or(named).or(launch.map(|launch| launch.rank)), file) {
         (Some(rank), _) if rank < nodes => Ok(rank),
         (Some(rank), _) => {
             Err(Failure::Usage(format!("--rank {rank}: the ranks are 0 to {}", nodes - 1)))
@@ -32,16 +39,10 @@ pub(super) fn find_rank(
         (None, None) => {
             Err(Failure::usage("say with --rank which of the addresses is this node's"))
         }
-        (None, Some(file)) => {
-            let host = || std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
-            let name = args.name.clone().unwrap_or_else(host);
-            file.names.iter().position(|known| known == name.trim()).ok_or_else(|| {
-                Failure::usage(format_args!(
-                    "ENDPOINTS has no node {:?}; give --name or --rank, or --nodes to start all here",
-                    name.trim()
-                ))
-            })
-        }
+        (None, Some(_)) => Err(Failure::usage(format_args!(
+            "ENDPOINTS has no node {:?}; give --name or --rank, or --nodes to start all here",
+            name.trim()
+        ))),
     }
 }
 

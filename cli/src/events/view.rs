@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use evfab_event_builder::{Account, PeerStats};
 use indicatif::{ProgressBar, ProgressStyle};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::life::Report;
 use crate::output;
@@ -15,7 +15,7 @@ const REFRESH: Duration = Duration::from_secs(1);
 const PEERS_SHOWN: usize = 16;
 
 /// The sums over all lives of all nodes that this process knows.
-#[derive(Clone, Default, Serialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Summary {
     backend: String,
     nodes: usize,
@@ -37,7 +37,7 @@ pub(super) struct Summary {
 }
 
 /// The traffic to one rank.
-#[derive(Clone, Copy, Default, Serialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 struct PeerSummary {
     bytes_sent: u64,
     stalls: u64,

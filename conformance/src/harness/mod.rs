@@ -7,6 +7,8 @@ mod worker;
 mod workers;
 
 use std::fmt;
+use std::io;
+use std::os::unix::net::UnixStream;
 use std::process::Command;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -84,6 +86,13 @@ impl Harness {
         Self::new(Workers::new(Launch::Process(Box::new(command))))
     }
 
+    /// Each side wherever `start` puts it, such as on another host. The stream must reach the
+    /// standard input of a new process that calls [`serve`], and its end must end that process.
+    /// Once the process has ended, a line of plain text on the stream may say why.
+    pub fn remote(start: impl Fn(Role) -> io::Result<UnixStream> + 'static) -> Self {
+        Self::new(Workers::new(Launch::Remote(Box::new(start))))
+    }
+
     /// [`processes`](Self::processes) for a `#[test]`, which is run again for each side. There
     /// this call does not return, so make it first.
     pub fn processes_of_this_test(
@@ -145,8 +154,7 @@ impl Harness {
                 Err(reason) => (Status::Failed, Some(reason)),
             },
         };
-        let seconds = began.elapsed().as_secs_f64();
-        CaseResult { name: case.name().into(), line: case.line(), status, reason, seconds }
+        CaseResult::new(case, status, reason, began.elapsed())
     }
 }
 

@@ -36,6 +36,21 @@ impl Facts {
             injects_faults: subject.faults.is_some(),
         })
     }
+
+    /// What holds for two sides, whose libraries may differ.
+    pub(super) fn shared_with(self, other: Self) -> Self {
+        let Self { backend, mut description, .. } = self;
+        if description != other.description {
+            description = format!("{description} against {}", other.description);
+        }
+        Self {
+            backend,
+            description,
+            version: self.version.min(other.version),
+            capabilities: self.capabilities & other.capabilities,
+            injects_faults: self.injects_faults && other.injects_faults,
+        }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -61,10 +76,13 @@ pub(super) fn write(mut stream: &UnixStream, message: &impl Serialize) -> io::Re
     stream.write_all(&line)
 }
 
-/// Starts a thread that passes on each message, and `None` when the stream ends or makes no sense.
+/// The end of a stream, with its last line if that was no message.
+pub(super) struct End(pub(super) String);
+
+/// Starts a thread that passes on each message, until the stream ends or makes no sense.
 pub(super) fn read_on_thread<M: DeserializeOwned>(
     stream: &UnixStream,
-    mut deliver: impl FnMut(Option<M>) + Send + 'static,
+    mut deliver: impl FnMut(Result<M, End>) + Send + 'static,
 ) -> io::Result<()> {
     let mut reader = BufReader::new(stream.try_clone()?);
     let read = move || {
@@ -72,10 +90,10 @@ pub(super) fn read_on_thread<M: DeserializeOwned>(
         while (&mut reader).take(MAX_LINE).read_until(b'\n', &mut line).is_ok()
             && let Ok(message) = serde_json::from_slice(&line)
         {
-            deliver(Some(message));
+            deliver(Ok(message));
             line.clear();
         }
-        deliver(None);
+        deliver(Err(End(String::from_utf8_lossy(&line).trim().into())));
     };
     std::thread::Builder::new().name("evfab-notes".into()).spawn(read).map(drop)
 }

@@ -99,7 +99,7 @@ pub(super) fn work(stream: UnixStream, open: Rc<Opener>, own_process: bool) -> i
     let sleeper = Rc::new(OsSleeper::new()?);
     let ((sender, orders), waker) = (mpsc::channel(), sleeper.waker());
     protocol::read_on_thread(&stream, move |order| {
-        let _ = sender.send(order);
+        let _ = sender.send(order.ok());
         waker.wake_by_ref();
     })?;
     let (cancelled, notes) = Default::default();

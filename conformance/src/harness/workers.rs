@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use evfab_api::{SetupError, TransportOptions};
 
-use super::protocol::{self, Facts, Order, Reply};
+use super::protocol::{self, End, Facts, Order, Reply};
 use super::stage::describe_hang;
 use super::{Venue, worker};
 use crate::{Case, Role, Subject};
@@ -24,6 +24,7 @@ type SharedOpener = dyn Fn(Role, &TransportOptions) -> Result<Subject, SetupErro
 pub(super) enum Launch {
     Thread(Arc<SharedOpener>),
     Process(Box<dyn Fn() -> Command>),
+    Remote(Box<dyn Fn(Role) -> io::Result<UnixStream>>),
 }
 
 struct Link {
@@ -35,14 +36,18 @@ impl Link {
     fn start(
         launch: &Launch,
         role: Role,
-        replies: Sender<(Role, Option<Reply>)>,
+        replies: Sender<(Role, Result<Reply, End>)>,
     ) -> io::Result<Self> {
-        let (stream, theirs) = UnixStream::pair()?;
-        let process = match launch {
+        let (stream, process) = match launch {
+            Launch::Remote(start) => (start(role)?, None),
             Launch::Process(command) => {
-                Some(command().stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn()?)
+                let (stream, theirs) = UnixStream::pair()?;
+                let process =
+                    command().stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn()?;
+                (stream, Some(process))
             }
             Launch::Thread(open) => {
+                let (stream, theirs) = UnixStream::pair()?;
                 let open = open.clone();
                 let work = move || {
                     worker::work(
@@ -52,7 +57,7 @@ impl Link {
                     )
                 };
                 std::thread::Builder::new().name(role.to_string()).spawn(work)?;
-                None
+                (stream, None)
             }
         };
         let link = Self { stream, process };
@@ -65,15 +70,17 @@ impl Link {
         let _ = protocol::write(&self.stream, order);
     }
 
-    fn describe_end(&mut self, role: Role) -> String {
+    fn describe_end(&mut self, role: Role, last: Result<Reply, End>) -> String {
         let status = self.process.as_mut().and_then(|process| {
             // Its descriptors close a moment before its status is there. A kill changes neither.
             let _ = process.kill();
             process.wait().ok()
         });
+        let said = last.err().map(|End(words)| words).filter(|words| !words.is_empty());
+        let why = status.map(|status| status.to_string()).or(said);
         format!(
             "{role}: ended unexpectedly{}",
-            status.map_or(String::new(), |status| format!(" ({status})"))
+            why.map_or(String::new(), |why| format!(" ({why})"))
         )
     }
 }
@@ -90,7 +97,7 @@ impl Drop for Link {
 
 struct Pair {
     links: [Link; 2],
-    replies: Receiver<(Role, Option<Reply>)>,
+    replies: Receiver<(Role, Result<Reply, End>)>,
 }
 
 pub(super) struct Workers {
@@ -120,15 +127,17 @@ impl Workers {
 impl Venue for Workers {
     fn facts(&mut self) -> Result<Facts, String> {
         let mut pair = self.pair()?;
-        pair.links[0].order(&Order::Describe { protocol: protocol::VERSION });
-        match pair.replies.recv_timeout(TIME_TO_START) {
-            Ok((_, Some(Reply::Facts(facts)))) => {
-                self.idle = Some(pair);
-                facts
+        let mut ask = |role: Role| {
+            pair.links[role as usize].order(&Order::Describe { protocol: protocol::VERSION });
+            match pair.replies.recv_timeout(TIME_TO_START) {
+                Ok((_, Ok(Reply::Facts(facts)))) => facts,
+                Ok((role, last)) => Err(pair.links[role as usize].describe_end(role, last)),
+                Err(_) => Err(format!("the backend did not open within {TIME_TO_START:?}")),
             }
-            Ok((role, _)) => Err(pair.links[role as usize].describe_end(role)),
-            Err(_) => Err(format!("the backend did not open within {TIME_TO_START:?}")),
-        }
+        };
+        let facts = ask(Role::Client)?.shared_with(ask(Role::Server)?);
+        self.idle = Some(pair);
+        Ok(facts)
     }
 
     fn run(&mut self, case: &'static Case, deadline: Duration) -> Result<(), String> {
@@ -144,12 +153,12 @@ impl Venue for Workers {
             let (role, reply) = reply.ok_or_else(|| describe_hang(deadline, &waits))?;
             let side = role as usize;
             match reply {
-                Some(Reply::Note(note)) => pair.links[1 - side].order(&Order::Note(note)),
-                Some(Reply::Waiting(what)) => waits[side] = what,
-                Some(Reply::Ended(verdict)) => passed[side] = verdict.map(|()| true)?,
-                Some(Reply::Crashing) => (passed[side], crashed) = (true, true),
-                None if crashed && passed[side] => {}
-                None | Some(Reply::Facts(_)) => return Err(pair.links[side].describe_end(role)),
+                Ok(Reply::Note(note)) => pair.links[1 - side].order(&Order::Note(note)),
+                Ok(Reply::Waiting(what)) => waits[side] = what,
+                Ok(Reply::Ended(verdict)) => passed[side] = verdict.map(|()| true)?,
+                Ok(Reply::Crashing) => (passed[side], crashed) = (true, true),
+                Err(_) if crashed && passed[side] => {}
+                last => return Err(pair.links[side].describe_end(role, last)),
             }
         }
         self.idle = (!crashed).then_some(pair);

@@ -1,0 +1,167 @@
+//! How a rank gets in. Both ends prove that they have the run's token, without sending it.
+//!
+//! Later versions must keep these messages readable, so that each can name the other in a refusal.
+
+use std::io::{self, Read};
+use std::net::TcpStream;
+use std::time::Duration;
+
+use hmac_sha256::HMAC;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::wire::write_line;
+
+const PROTOCOL: u32 = 1;
+const MAX_LINE: usize = 4096;
+pub(super) const TIME_TO_SHAKE: Duration = Duration::from_secs(10);
+
+type Nonce = [u8; 16];
+
+#[derive(Clone)]
+pub(super) struct Token(pub(super) String);
+
+impl Token {
+    pub(super) fn random() -> io::Result<Self> {
+        Ok(Self(format!("{:032x}", u128::from_le_bytes(nonce()?))))
+    }
+
+    /// `speaker` keeps one end's proof from serving as the other's.
+    fn proof(&self, speaker: &str, nonces: [Nonce; 2]) -> HMAC {
+        let mut proof = HMAC::new(&self.0);
+        proof.update(speaker);
+        proof.update(nonces.as_flattened());
+        proof
+    }
+}
+
+fn nonce() -> io::Result<Nonce> {
+    let mut nonce = Nonce::default();
+    getrandom::fill(&mut nonce).map_err(|error| io::Error::other(error.to_string()))?;
+    Ok(nonce)
+}
+
+/// What a process says of itself.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Identity {
+    pub(super) version: String,
+    pub(super) rank: usize,
+    pub(super) ranks: usize,
+    pub(super) host: String,
+    pub(super) command: String,
+    /// Those that were asked for by name.
+    pub(super) backends: Vec<String>,
+}
+
+impl Identity {
+    /// Builds of one version can differ in their cases, so those are part of it.
+    pub(super) fn this_version() -> String {
+        let mut cases = hmac_sha256::Hash::new();
+        evfab_conformance::cases().iter().for_each(|case| cases.update(case.name()));
+        let [a, b, c, d, ..] = cases.finalize();
+        let suite = u32::from_be_bytes([a, b, c, d]);
+        format!("{} (protocol {PROTOCOL}, suite {suite:08x})", env!("CARGO_PKG_VERSION"))
+    }
+
+    /// Why `other` cannot take part in the run that this one leads.
+    pub(super) fn objection_to(&self, other: &Self) -> Option<String> {
+        let named = |identity: &Self| match &identity.backends[..] {
+            [] => "no --backend".into(),
+            names => format!("--backend {}", names.join(" and ")),
+        };
+        let (theirs, ours) = if other.version != self.version {
+            (format!("is evfab {}", other.version), format!("is {}", self.version))
+        } else if other.command != self.command {
+            (format!("runs `evfab {}`", other.command), format!("runs `evfab {}`", self.command))
+        } else if other.ranks != self.ranks {
+            (format!("expects {} ranks", other.ranks), format!("expects {}", self.ranks))
+        } else if !other.backends.is_empty() && other.backends != self.backends {
+            (format!("has {}", named(other)), format!("has {}", named(self)))
+        } else {
+            return None;
+        };
+        Some(format!("it {theirs}, and rank 0 {ours}"))
+    }
+}
+
+/// What rank 0 tells a rank that it lets in.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Welcome {
+    pub(super) host: String,
+    pub(super) rank_timeout: Duration,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Greeting {
+    evfab_control: u32,
+    nonce: Nonce,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Hello {
+    nonce: Nonce,
+    proof: [u8; 32],
+    identity: Identity,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Answer {
+    WrongToken,
+    Verdict { proof: [u8; 32], verdict: Result<Welcome, String> },
+}
+
+/// Byte by byte, so that nothing of what follows the handshake is taken.
+fn read_line<M: DeserializeOwned>(mut stream: &TcpStream) -> io::Result<M> {
+    stream.set_read_timeout(Some(TIME_TO_SHAKE))?;
+    let (mut line, mut byte) = (Vec::new(), [0]);
+    while byte != *b"\n" && line.len() < MAX_LINE {
+        stream.read_exact(&mut byte)?;
+        line.extend(byte);
+    }
+    serde_json::from_slice(&line)
+        .map_err(|_| io::Error::other("it does not speak evfab's protocol"))
+}
+
+/// A process that has shown the token, and waits for rank 0's verdict.
+pub(super) struct Applicant {
+    pub(super) identity: Identity,
+    stream: TcpStream,
+    proof: [u8; 32],
+}
+
+impl Applicant {
+    pub(super) fn examine(stream: TcpStream, token: &Token) -> io::Result<Self> {
+        let ours = nonce()?;
+        write_line(&stream, &Greeting { evfab_control: PROTOCOL, nonce: ours })?;
+        let Hello { nonce, proof, identity } = read_line(&stream)?;
+        if !token.proof("rank", [ours, nonce]).finalize_verify(&proof) {
+            write_line(&stream, &Answer::WrongToken)?;
+            return Err(io::Error::other("it has another token"));
+        }
+        Ok(Self { identity, stream, proof: token.proof("leader", [ours, nonce]).finalize() })
+    }
+
+    pub(super) fn answer(self, verdict: Result<Welcome, String>) -> io::Result<TcpStream> {
+        write_line(&self.stream, &Answer::Verdict { proof: self.proof, verdict })?;
+        Ok(self.stream)
+    }
+}
+
+/// The inner error is a refusal, which trying again will not change.
+pub(super) fn apply(
+    stream: &TcpStream,
+    token: &Token,
+    identity: &Identity,
+) -> io::Result<Result<Welcome, String>> {
+    let nonces = [read_line::<Greeting>(stream)?.nonce, nonce()?];
+    let proof = token.proof("rank", nonces).finalize();
+    write_line(stream, &Hello { nonce: nonces[1], proof, identity: identity.clone() })?;
+    Ok(match read_line(stream)? {
+        Answer::Verdict { proof, verdict }
+            if token.proof("leader", nonces).finalize_verify(&proof) =>
+        {
+            verdict
+        }
+        _ => Err("the tokens differ; it may be another run's rank 0".into()),
+    })
+}

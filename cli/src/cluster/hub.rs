@@ -1,0 +1,302 @@
+//! The run as rank 0 leads it: who has come, what each offers, and processes on any of them.
+
+use std::net::IpAddr;
+use std::sync::mpsc;
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use super::door::Door;
+use super::handshake::{Applicant, Identity, Welcome};
+use super::host::{Findings, Host, Standing};
+use super::peer::{Peer, RemoteProcess};
+use super::task::{Assignment, Exit, Heard, Task};
+use super::wire::Ending;
+use super::{Launcher, Seat};
+use crate::backend::BackendArgs;
+use crate::failure::Failure;
+use crate::interrupt::Interrupt;
+use crate::output;
+
+const TIME_TO_DESCRIBE: Duration = Duration::from_secs(120);
+const TIME_TO_LEAVE: Duration = Duration::from_secs(5);
+const LOOK_EVERY: Duration = Duration::from_millis(20);
+const REMIND_EVERY: Duration = Duration::from_secs(10);
+
+struct Member {
+    host: Host,
+    peer: Option<Peer>,
+    /// Its end of the control connection, unless that is loopback.
+    address: Option<IpAddr>,
+}
+
+pub(crate) struct Hub {
+    members: Vec<Member>,
+    /// The providers to run on.
+    pub(crate) providers: Vec<String>,
+    pub(crate) launcher: Option<Launcher>,
+    rank_timeout: Duration,
+    interrupt: Interrupt,
+}
+
+impl Hub {
+    /// Admits ranks until all have come or the time is up.
+    pub(super) fn gather(
+        mut door: Door,
+        seat: &Seat,
+        us: &Identity,
+        backend: &BackendArgs,
+    ) -> Result<Self, Failure> {
+        let absence = format!("did not join within {:?}", seat.start_timeout);
+        let absent =
+            |rank| Member { host: Host::absent(rank, absence.clone()), peer: None, address: None };
+        let mut hub = Self {
+            members: (0..us.ranks).map(absent).collect(),
+            providers: us.backends.clone(),
+            launcher: seat.launcher(),
+            rank_timeout: seat.rank_timeout,
+            interrupt: Interrupt::watch(Waker::noop().clone())?,
+        };
+        let host = Host::alone(None);
+        hub.members[0] =
+            Member { peer: Some(Peer::here(host.to_string(), backend)?), host, address: None };
+
+        let (began, mut reminded) = (Instant::now(), Instant::now());
+        while began.elapsed() < seat.start_timeout && !hub.is_interrupted() {
+            let mut awaited =
+                hub.members.iter().filter(|member| member.host.status == Standing::Absent);
+            let Some(first) = awaited.next() else { break };
+            if reminded.elapsed() > REMIND_EVERY && hub.launcher.is_some() {
+                reminded = Instant::now();
+                output::note(format_args!(
+                    "waiting for {} and {} more",
+                    first.host,
+                    awaited.count()
+                ));
+            }
+            if let Some(Err(error)) = door.next().map(|one| hub.admit(one, us)) {
+                tracing::warn!(%error, "cannot admit a rank");
+            }
+        }
+        Ok(hub)
+    }
+
+    fn admit(&mut self, applicant: Applicant, us: &Identity) -> std::io::Result<()> {
+        let (them, rank_timeout) = (applicant.identity.clone(), self.rank_timeout);
+        let objection = us.objection_to(&them);
+        let Some(member) = self.members.get_mut(them.rank).filter(|member| member.peer.is_none())
+        else {
+            let why = objection.unwrap_or(format!("another process is rank {} already", them.rank));
+            output::note(format_args!("refused a process on {}: {why}", them.host));
+            return applicant.answer(Err(why)).map(drop);
+        };
+        (member.host.name, member.host.evfab) = (Some(them.host), Some(them.version));
+        if let Some(why) = objection {
+            member.host.fail(Standing::Refused, format!("was refused: {why}"));
+            return applicant.answer(Err(why)).map(drop);
+        }
+        let stream = applicant.answer(Ok(Welcome { host: us.host.clone(), rank_timeout }))?;
+        let [theirs, ours] = [stream.peer_addr()?, stream.local_addr()?]
+            .map(|address| Some(address.ip().to_canonical()).filter(|ip| !ip.is_loopback()));
+        member.peer = Some(Peer::over(stream, member.host.to_string(), rank_timeout)?);
+        (member.address, member.host.status, member.host.problem) = (theirs, Standing::Ok, None);
+        // The address at which another host reached this one is better than one that it gave itself.
+        if ours != theirs || self.members[0].address.is_none() {
+            self.members[0].address = ours.or(self.members[0].address);
+        }
+        Ok(())
+    }
+
+    /// Learns what each rank offers, and chooses a provider if none was named.
+    pub(super) fn survey(&mut self) -> Result<(), Failure> {
+        let mut findings = self.describe_all();
+        let own_address = self.members[0].address;
+        for (member, found) in self.members.iter_mut().zip(&mut findings) {
+            let Some(Ok(found)) = found else { continue };
+            member.host.software = std::mem::take(&mut found.software);
+            let untied =
+                member.host.software.backends.iter_mut().filter(|offer| offer.device.is_none());
+            untied.for_each(|offer| {
+                offer.address = member.address.or(own_address).unwrap_or(offer.address)
+            });
+        }
+        if self.providers.is_empty() {
+            self.providers.extend(commonest_best(self.members.iter().map(|member| &member.host)));
+            self.providers.iter().for_each(|provider| {
+                output::note(format_args!(
+                    "using {provider}, the best provider on most ranks; --backend names others"
+                ));
+            });
+        }
+        for (Member { host, .. }, found) in self.members.iter_mut().zip(findings) {
+            let lacking = self.providers.iter().find(|provider| host.offer(provider).is_none());
+            let why = match found {
+                Some(Err(error)) => error,
+                Some(Ok(found)) if lacking.is_some() || self.providers.is_empty() => {
+                    found.errors.into_iter().next().unwrap_or("see `evfab doctor` there".into())
+                }
+                _ => continue,
+            };
+            let what = lacking.map_or("any provider", String::as_str);
+            host.fail(Standing::Unfit, format!("cannot open {what}: {why}"));
+        }
+        let hosts = self.hosts();
+        hosts
+            .iter()
+            .filter(|host| host.status != Standing::Lost)
+            .filter_map(Host::complaint)
+            .for_each(output::note);
+        let is_hopeless = hosts.iter().all(|host| host.software.backends.is_empty());
+        match hosts[0].complaint().filter(|_| is_hopeless && !self.is_interrupted()) {
+            Some(complaint) => {
+                Err(Failure::Usage(format!("no rank has a provider to run on; {complaint}")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// `None` for a rank that is not here.
+    fn describe_all(&self) -> Vec<Option<Result<Findings, String>>> {
+        let (sender, inbox) = mpsc::channel();
+        let assignment = Assignment {
+            task: Task::DescribeHost,
+            providers: self.providers.clone(),
+            device: None,
+        };
+        let (mut findings, mut asked) = (Vec::new(), std::collections::HashMap::new());
+        for (rank, Member { peer, .. }) in self.members.iter().enumerate() {
+            let sender = sender.clone();
+            let deliver = move |heard| drop(sender.send((rank, heard)));
+            asked.extend(peer.as_ref().map(|peer| (rank, peer.start(assignment.clone(), deliver))));
+            findings.push(peer.as_ref().map(|_| Err("libfabric did not answer in time".into())));
+        }
+        let began = Instant::now();
+        while !asked.is_empty() && began.elapsed() < TIME_TO_DESCRIBE && !self.is_interrupted() {
+            let (rank, found) = match inbox.recv_timeout(LOOK_EVERY) {
+                Ok((rank, Heard::Ended(exit))) => (rank, Err(exit.to_string())),
+                Ok((rank, Heard::Line(line))) if let Ok(found) = serde_json::from_str(&line) => {
+                    (rank, Ok(found))
+                }
+                _ => continue,
+            };
+            if asked.remove(&rank).is_some() {
+                findings[rank] = Some(found);
+            }
+        }
+        findings
+    }
+
+    /// Every rank as it stands now.
+    pub(crate) fn hosts(&self) -> Vec<Host> {
+        (0..self.members.len()).map(|rank| self.host(rank)).collect()
+    }
+
+    pub(crate) fn host(&self, rank: usize) -> Host {
+        let mut host = self.members[rank].host.clone();
+        if let Some(why) = self.members[rank].peer.as_ref().and_then(Peer::lost) {
+            host.fail(Standing::Lost, why);
+        }
+        host
+    }
+
+    /// Asks the rank, and waits. A rank that has just stopped is found out here, and so is not
+    /// mistaken for a bad link.
+    pub(crate) fn is_answering(&self, rank: usize) -> bool {
+        let peer = self.members[rank].peer.as_ref();
+        peer.is_some_and(|peer| peer.is_answering(2 * self.rank_timeout))
+    }
+
+    fn is_here(&self, rank: usize) -> bool {
+        self.members[rank].peer.as_ref().is_some_and(|peer| peer.lost().is_none())
+    }
+
+    /// The ranks that are here and have the provider.
+    pub(crate) fn ranks_with(&self, provider: &str) -> Vec<usize> {
+        let is_able = |rank: &usize| self.is_here(*rank) && self.address(*rank, provider).is_some();
+        (0..self.members.len()).filter(is_able).collect()
+    }
+
+    /// Where the other ranks reach this one on the fabric.
+    pub(crate) fn address(&self, rank: usize, provider: &str) -> Option<IpAddr> {
+        self.members[rank].host.offer(provider).map(|offer| offer.address)
+    }
+
+    pub(crate) fn control_address(&self, rank: usize) -> Option<IpAddr> {
+        self.members[rank].address
+    }
+
+    pub(crate) fn share_a_host(&self, [one, other]: [usize; 2]) -> bool {
+        self.members[one].host.name == self.members[other].host.name
+    }
+
+    pub(crate) fn is_interrupted(&self) -> bool {
+        self.interrupt.has_come() || self.peers().any(Peer::is_interrupted)
+    }
+
+    fn peers(&self) -> impl Iterator<Item = &Peer> {
+        self.members.iter().filter_map(|member| member.peer.as_ref())
+    }
+
+    /// Starts a process on a rank. The last that `deliver` gets is its end.
+    pub(crate) fn start(
+        &self,
+        rank: usize,
+        provider: &str,
+        task: Task,
+        mut deliver: impl FnMut(Heard) + Send + 'static,
+    ) -> Option<RemoteProcess> {
+        let Member { host, peer, .. } = &self.members[rank];
+        let Some((peer, offer)) = peer.as_ref().zip(host.offer(provider)) else {
+            deliver(Heard::Ended(Exit::without_status(format_args!("{host} has no {provider}"))));
+            return None;
+        };
+        let device = Some(offer.address).filter(|ip| offer.device.is_none() && !ip.is_loopback());
+        Some(peer.start(Assignment { task, providers: vec![provider.into()], device }, deliver))
+    }
+
+    /// A failure that names each rank with a problem.
+    pub(crate) fn check_ranks(&self) -> Result<(), Failure> {
+        let complaints: Vec<_> = self.hosts().iter().filter_map(Host::complaint).collect();
+        if complaints.is_empty() { Ok(()) } else { Err(Failure::Run(complaints.join("; "))) }
+    }
+
+    /// Tells every rank how the run ended, and gives them a moment to hear it.
+    pub(super) fn dismiss(&self, ending: &Ending) {
+        self.peers().for_each(|peer| peer.dismiss(ending.clone()));
+        let began = Instant::now();
+        while self.peers().any(|peer| peer.lost().is_none()) && began.elapsed() < TIME_TO_LEAVE {
+            std::thread::sleep(LOOK_EVERY);
+        }
+    }
+}
+
+/// The provider that is the best of most hosts. A host whose adapter is down then fails the run,
+/// where it would otherwise drag all down to tcp unnoticed.
+fn commonest_best<'a>(hosts: impl Iterator<Item = &'a Host> + Clone) -> Option<String> {
+    let best = |host: &'a Host| host.software.backends.first().map(|offer| &offer.backend);
+    let votes = |host| hosts.clone().filter(|other| best(other) == best(host)).count();
+    let offering = hosts.clone().filter(|host| best(host).is_some());
+    offering.max_by_key(|host| (votes(host), host.software.backends.len())).and_then(best).cloned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::host::Offer;
+    use super::*;
+
+    #[test]
+    fn a_host_without_the_adapter_does_not_choose_for_the_others() {
+        let choice = |hosts: &[&str]| {
+            let offer =
+                |name: &str| Offer { backend: name.into(), device: None, address: [0; 4].into() };
+            let host = |offers: &&str| {
+                let mut host = Host::absent(0, String::new());
+                host.software.backends = offers.split_whitespace().map(offer).collect();
+                host
+            };
+            commonest_best(hosts.iter().map(host).collect::<Vec<_>>().iter())
+        };
+        assert_eq!(choice(&["verbs tcp", "tcp", "", ""]).as_deref(), Some("verbs"));
+        assert_eq!(choice(&["verbs tcp", "tcp", "tcp"]).as_deref(), Some("tcp"));
+        assert_eq!(choice(&["", ""]), None);
+    }
+}

@@ -1,0 +1,121 @@
+//! A rank's part in a run: it reaches rank 0, and runs the processes that rank 0 asks for.
+
+use std::collections::HashMap;
+use std::net::TcpStream;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Sender};
+use std::task::{Wake, Waker};
+use std::time::{Duration, Instant};
+
+use evfab_api::Address;
+
+use super::handshake::{self, Identity, Token, Welcome};
+use super::resolve;
+use super::task::{Exit, Heard, LocalProcess, Process};
+use super::wire::{self, Ending, News, Order};
+use crate::backend::BackendArgs;
+use crate::failure::Failure;
+use crate::interrupt::Interrupt;
+
+const TIME_TO_CONNECT: Duration = Duration::from_secs(3);
+pub(super) const RETRY_EVERY: Duration = Duration::from_millis(200);
+
+/// Tries each of rank 0's addresses in turn, until `patience` has passed.
+pub(super) fn reach(
+    addresses: &[Address],
+    token: &Token,
+    identity: &Identity,
+    patience: Duration,
+) -> Result<(TcpStream, Welcome), Failure> {
+    let began = Instant::now();
+    loop {
+        let mut errors = Vec::new();
+        for address in addresses {
+            let found =
+                resolve(address).map_err(|error| errors.push(format!("{address}: {error}")));
+            for at in found.unwrap_or_default() {
+                let applied = TcpStream::connect_timeout(&at, TIME_TO_CONNECT)
+                    .and_then(|stream| Ok((handshake::apply(&stream, token, identity)?, stream)));
+                match applied {
+                    Ok((Ok(welcome), stream)) => return Ok((stream, welcome)),
+                    Ok((Err(why), _)) => {
+                        let rank = identity.rank;
+                        return Err(Failure::Usage(format!(
+                            "rank {rank} was refused at {address}: {why}"
+                        )));
+                    }
+                    Err(error) => errors.push(format!("{at}: {error}")),
+                }
+            }
+        }
+        if began.elapsed() >= patience {
+            return Err(Failure::Run(format!(
+                "rank {} did not reach rank 0 within {patience:?} ({}). Rank 0 never started, is \
+                 cut off, or has begun without this rank",
+                identity.rank,
+                errors.join("; ")
+            )));
+        }
+        std::thread::sleep(RETRY_EVERY);
+    }
+}
+
+struct PassOn(Sender<News>);
+
+impl Wake for PassOn {
+    fn wake(self: Arc<Self>) {
+        let _ = self.0.send(News::Interrupted);
+    }
+}
+
+/// Serves rank 0 until the run ends. With `passes_interrupt`, Ctrl-C here stops the whole run.
+pub(super) fn follow(
+    (stream, welcome): (TcpStream, Welcome),
+    rank: usize,
+    passes_interrupt: bool,
+    backend: &BackendArgs,
+) -> Result<Ending, Failure> {
+    let (deliver, orders) = mpsc::channel();
+    let news = wire::attach(stream, welcome.rank_timeout, move |order| drop(deliver.send(order)))?;
+    if passes_interrupt {
+        Interrupt::watch(Waker::from(Arc::new(PassOn(news.clone()))))?;
+    }
+    obey(orders, &news, backend).map_err(|why| {
+        Failure::Run(format!("rank {rank} gives up, as rank 0 ({}) {why}", welcome.host))
+    })
+}
+
+/// The error says why the orders ended early. No process outlives this call.
+pub(super) fn obey(
+    orders: impl IntoIterator<Item = Result<Order, String>>,
+    news: &Sender<News>,
+    backend: &BackendArgs,
+) -> Result<Ending, String> {
+    let mut processes = HashMap::new();
+    for order in orders {
+        match order? {
+            Order::Start(id, assignment) => {
+                let news = news.clone();
+                let tell = move |heard| drop(news.send(News::Process(id, heard)));
+                match LocalProcess::start(&assignment, backend, tell.clone()) {
+                    Ok(process) => drop(processes.insert(id, process)),
+                    Err(error) => {
+                        tell(Heard::Ended(Exit::without_status(format!(
+                            "cannot start a process: {error}"
+                        ))));
+                    }
+                }
+            }
+            Order::Input(id, line) => {
+                if let Some(process) = processes.get(&id) {
+                    process.send_line(line);
+                }
+            }
+            Order::EndInput(id) => processes.get(&id).into_iter().for_each(Process::end_input),
+            Order::Kill(id) => drop(processes.remove(&id)),
+            Order::RollCall => drop(news.send(News::Present)),
+            Order::Finish(ending) => return Ok(ending),
+        }
+    }
+    Err("ended without a word".into())
+}

@@ -1,0 +1,172 @@
+//! Rank 0's hold on one rank, and on the processes that run there.
+
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::net::TcpStream;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use super::task::{Assignment, Exit, Heard, Process};
+use super::wire::{self, Ending, News, Order};
+use super::{lock, member};
+use crate::backend::BackendArgs;
+use crate::output;
+
+#[derive(Default)]
+struct State {
+    listeners: HashMap<u64, Box<dyn FnMut(Heard) + Send>>,
+    last_id: u64,
+    /// Who waits for the answer to each roll call.
+    roll_calls: VecDeque<Sender<()>>,
+    lost: Option<String>,
+    is_dismissed: bool,
+}
+
+struct Inbox {
+    /// As in `rank 2 (node7)`.
+    title: String,
+    state: Mutex<State>,
+    is_interrupted: AtomicBool,
+}
+
+impl Inbox {
+    fn take(&self, news: Result<News, String>) {
+        let mut state = lock(&self.state);
+        match news {
+            Ok(News::Present) => drop(state.roll_calls.pop_front().map(|caller| caller.send(()))),
+            Ok(News::Interrupted) => self.is_interrupted.store(true, Ordering::SeqCst),
+            Ok(News::Process(id, heard)) => {
+                let has_ended = matches!(heard, Heard::Ended(_));
+                if let Some(listener) = state.listeners.get_mut(&id) {
+                    listener(heard);
+                }
+                if has_ended {
+                    state.listeners.remove(&id);
+                }
+            }
+            Err(_) if state.lost.is_some() => {}
+            Err(why) => {
+                if !state.is_dismissed {
+                    output::note(format_args!("{} {why}", self.title));
+                }
+                state
+                    .listeners
+                    .drain()
+                    .for_each(|(_, mut listener)| listener(Heard::Ended(Exit::lost())));
+                state.lost = Some(why);
+                state.roll_calls.clear();
+            }
+        }
+    }
+}
+
+pub(super) struct Peer {
+    inbox: Arc<Inbox>,
+    orders: Sender<Order>,
+}
+
+fn new_inbox(title: String) -> [Arc<Inbox>; 2] {
+    let inbox = Arc::new(Inbox { title, state: Mutex::default(), is_interrupted: false.into() });
+    [inbox.clone(), inbox]
+}
+
+impl Peer {
+    pub(super) fn over(stream: TcpStream, title: String, timeout: Duration) -> io::Result<Self> {
+        let [inbox, theirs] = new_inbox(title);
+        Ok(Self { inbox, orders: wire::attach(stream, timeout, move |news| theirs.take(news))? })
+    }
+
+    /// Rank 0 itself.
+    pub(super) fn here(title: String, backend: &BackendArgs) -> io::Result<Self> {
+        let ([inbox, theirs], backend) = (new_inbox(title), backend.clone());
+        let ((orders, to_obey), (news, to_take)) = (mpsc::channel(), mpsc::channel());
+        std::thread::Builder::new()
+            .spawn(move || drop(member::obey(to_obey.into_iter().map(Ok), &news, &backend)))?;
+        std::thread::Builder::new().spawn(move || {
+            to_take.into_iter().for_each(|news| theirs.take(Ok(news)));
+            theirs.take(Err("has stopped".into()));
+        })?;
+        Ok(Self { inbox, orders })
+    }
+
+    /// Why the rank is gone, if it is.
+    pub(super) fn lost(&self) -> Option<String> {
+        lock(&self.inbox.state).lost.clone()
+    }
+
+    /// Waits until the rank has answered, or is lost.
+    pub(super) fn is_answering(&self, patience: Duration) -> bool {
+        let (caller, answer) = mpsc::channel();
+        {
+            let mut state = lock(&self.inbox.state);
+            if state.lost.is_some() {
+                return false;
+            }
+            state.roll_calls.push_back(caller);
+        }
+        let _ = self.orders.send(Order::RollCall);
+        if answer.recv_timeout(patience) == Err(RecvTimeoutError::Timeout) {
+            self.inbox.take(Err(format!("hangs: it did not answer within {patience:?}")));
+        }
+        self.lost().is_none()
+    }
+
+    pub(super) fn is_interrupted(&self) -> bool {
+        self.inbox.is_interrupted.load(Ordering::SeqCst)
+    }
+
+    pub(super) fn start(
+        &self,
+        assignment: Assignment,
+        mut deliver: impl FnMut(Heard) + Send + 'static,
+    ) -> RemoteProcess {
+        let mut state = lock(&self.inbox.state);
+        state.last_id += 1;
+        let process = RemoteProcess { id: state.last_id, orders: self.orders.clone() };
+        match &state.lost {
+            Some(_) => deliver(Heard::Ended(Exit::lost())),
+            None => drop(state.listeners.insert(process.id, Box::new(deliver))),
+        }
+        process.order(Order::Start(process.id, assignment));
+        process
+    }
+
+    pub(super) fn dismiss(&self, ending: Ending) {
+        lock(&self.inbox.state).is_dismissed = true;
+        let _ = self.orders.send(Order::Finish(ending));
+    }
+}
+
+/// A task's process on some rank. It is killed when this is dropped.
+pub(crate) struct RemoteProcess {
+    id: u64,
+    orders: Sender<Order>,
+}
+
+impl RemoteProcess {
+    fn order(&self, order: Order) {
+        let _ = self.orders.send(order);
+    }
+}
+
+impl Process for RemoteProcess {
+    fn send_line(&self, line: String) {
+        self.order(Order::Input(self.id, line));
+    }
+
+    fn end_input(&self) {
+        self.order(Order::EndInput(self.id));
+    }
+
+    fn kill(&self) {
+        self.order(Order::Kill(self.id));
+    }
+}
+
+impl Drop for RemoteProcess {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}

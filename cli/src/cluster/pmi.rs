@@ -1,0 +1,67 @@
+//! The name service of MPICH's mpiexec, over the PMI-1 wire protocol. Unlike PMI's key-value store
+//! it needs no barrier, which a rank that never starts would block.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::fd::BorrowedFd;
+use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+const TIME_TO_ANSWER: Duration = Duration::from_secs(30);
+
+pub(super) struct Pmi {
+    stream: BufReader<UnixStream>,
+    service: String,
+}
+
+#[allow(unsafe_code)]
+fn inherited_socket(fd: i32) -> io::Result<UnixStream> {
+    if !std::fs::metadata(format!("/proc/self/fd/{fd}"))?.file_type().is_socket() {
+        return Err(io::Error::other("PMI_FD is no socket"));
+    }
+    // SAFETY: the descriptor is open, as was just seen. It was inherited, so nothing in this
+    // process owns it or closes it while it is being duplicated.
+    Ok(unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned()?.into())
+}
+
+impl Pmi {
+    pub(super) fn open(fd: i32) -> io::Result<Self> {
+        let stream = inherited_socket(fd)?;
+        stream.set_read_timeout(Some(TIME_TO_ANSWER))?;
+        let mut pmi = Self { stream: BufReader::new(stream), service: String::new() };
+        pmi.ask("init pmi_version=1 pmi_subversion=1", "rc")?;
+        let job = pmi.ask("get_my_kvsname", "kvsname")?.unwrap_or_default();
+        pmi.service = format!("evfab-{job}");
+        Ok(pmi)
+    }
+
+    /// Returns one field of the answer.
+    fn ask(&mut self, command: &str, field: &str) -> io::Result<Option<String>> {
+        self.stream.get_mut().write_all(format!("cmd={command}\n").as_bytes())?;
+        let mut answer = String::new();
+        if self.stream.read_line(&mut answer)? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        let mut fields = answer.split_whitespace().filter_map(|pair| pair.split_once('='));
+        Ok(fields.find(|(key, _)| *key == field).map(|(_, value)| value.into()))
+    }
+
+    /// The value has no spaces, and less than 900 bytes.
+    pub(super) fn publish(&mut self, value: &str) -> io::Result<()> {
+        match self.ask(&format!("publish_name service={} port={value}", self.service), "rc")? {
+            Some(code) if code != "0" => Err(io::Error::other("it refused to publish a name")),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn look_up(&mut self) -> io::Result<Option<String>> {
+        self.ask(&format!("lookup_name service={}", self.service), "port")
+    }
+}
+
+impl Drop for Pmi {
+    /// Without this, mpiexec takes the end of the process for a crash.
+    fn drop(&mut self) {
+        let _ = self.ask("finalize", "cmd");
+    }
+}

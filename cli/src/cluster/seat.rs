@@ -1,0 +1,207 @@
+//! This process's place in a run across hosts, and how it finds the others.
+
+use std::io;
+use std::net::{SocketAddr, TcpStream};
+use std::time::{Duration, Instant};
+
+use evfab_api::Address;
+
+use super::door::Door;
+use super::handshake::{Identity, Token, Welcome};
+use super::launcher::{Launch, Launcher};
+use super::member::{self, RETRY_EVERY};
+use super::pmi::Pmi;
+use super::{PairArgs, RankArgs, host};
+use crate::failure::Failure;
+use crate::output;
+
+/// The check of every pair grows with the square of this.
+const MOST_RANKS: usize = 1024;
+const TIME_FOR_A_LAUNCHER: Duration = Duration::from_secs(60);
+const TIME_FOR_A_PERSON: Duration = Duration::from_secs(600);
+
+pub(crate) struct Seat {
+    pub(super) rank: usize,
+    pub(crate) ranks: usize,
+    launch: Option<Launch>,
+    /// What is missing of these two, MPICH's name service passes on, or rank 0 prints.
+    rendezvous: Option<Address>,
+    token: Option<Token>,
+    /// Two hosts by hand: both show the result.
+    pub(super) is_pair: bool,
+    pub(super) start_timeout: Duration,
+    pub(super) rank_timeout: Duration,
+}
+
+fn no_name_service(error: io::Error) -> Failure {
+    Failure::Usage(format!(
+        "cannot use mpiexec's name service ({error}); give every rank --rendezvous and EVFAB_TOKEN"
+    ))
+}
+
+impl Seat {
+    /// `None` for a run on this host alone.
+    pub(crate) fn find(args: &RankArgs, pair: &PairArgs) -> Result<Option<Self>, Failure> {
+        let by_hand = pair.is_given() || args.ranks.is_some();
+        let launch = Launch::of_this_process().filter(|_| !by_hand && !args.alone);
+        let (rank, ranks) = match (&launch, args.rank, args.ranks) {
+            _ if pair.is_given() => (usize::from(pair.connect.is_some()), 2),
+            (_, Some(rank), Some(ranks)) => (rank, ranks),
+            (_, Some(_), None) => return Err(Failure::usage("--rank needs --ranks")),
+            (Some(launch), ..) => (launch.rank, launch.ranks),
+            _ if args.rendezvous.is_some() && !args.alone => {
+                return Err(Failure::usage(
+                    "a rendezvous is given, but no launcher started this as one of several ranks; \
+                     use srun or mpiexec, or give --rank and --ranks, or --alone",
+                ));
+            }
+            _ => return Ok(None),
+        };
+        if !(2..=MOST_RANKS).contains(&ranks) {
+            return Err(Failure::Usage(format!(
+                "{ranks} ranks: a run across hosts has 2 to {MOST_RANKS}"
+            )));
+        }
+        if rank >= ranks {
+            return Err(Failure::Usage(format!("rank {rank}: the ranks are 0 to {}", ranks - 1)));
+        }
+        let given = [&pair.listen, &pair.connect, &args.rendezvous].into_iter().flatten().next();
+        let token = args.token.clone().filter(|token| !token.is_empty());
+        let usual_timeout = if launch.is_some() { TIME_FOR_A_LAUNCHER } else { TIME_FOR_A_PERSON };
+        let mut seat = Self {
+            rank,
+            ranks,
+            rendezvous: given.cloned().or_else(|| launch.as_ref()?.rendezvous.clone()),
+            token: token.or_else(|| launch.as_ref()?.secret.clone()).map(Token),
+            launch,
+            is_pair: pair.is_given(),
+            start_timeout: args.start_timeout.unwrap_or(usual_timeout),
+            rank_timeout: args.rank_timeout,
+        };
+        seat.fall_back_on_job_id();
+        seat.check().map(|()| Some(seat))
+    }
+
+    fn fall_back_on_job_id(&mut self) {
+        let job = self.launch.as_ref().and_then(|launch| launch.job.clone());
+        if let Some(job) = job.filter(|_| self.token.is_none()) {
+            self.token = Some(Token(job));
+            if self.rank == 0 {
+                output::note(
+                    "no EVFAB_TOKEN is set, so the job's id admits the ranks: that keeps out other \
+                     runs, but not other users",
+                );
+            }
+        }
+    }
+
+    fn check(&self) -> Result<(), Failure> {
+        let can_tell_the_others = self.launch.is_none() && self.rank == 0;
+        Err(Failure::usage(match &self.rendezvous {
+            _ if self.pmi_fd().is_some() => return Ok(()),
+            None => {
+                "give --rendezvous HOST:PORT, with the host of rank 0 and a port that is free there"
+            }
+            Some(_) if can_tell_the_others => return Ok(()),
+            Some(address) if address.port() == 0 => {
+                "port 0 cannot be connected to; name rank 0's port"
+            }
+            Some(_) if self.token.is_none() => {
+                "set EVFAB_TOKEN to the run's token: the one that the listening host printed, or a \
+                 secret that all ranks share"
+            }
+            Some(_) => return Ok(()),
+        }))
+    }
+
+    pub(super) fn launcher(&self) -> Option<Launcher> {
+        self.launch.as_ref().map(|launch| launch.launcher)
+    }
+
+    /// Whether this process prints the result and writes the reports.
+    pub(crate) fn reports(&self) -> bool {
+        self.rank == 0 || self.is_pair
+    }
+
+    /// The way to the name service, if it is needed.
+    fn pmi_fd(&self) -> Option<i32> {
+        self.launch.as_ref()?.pmi_fd.filter(|_| self.rendezvous.is_none() || self.token.is_none())
+    }
+
+    /// Rank 0 listens, and lets the others know where.
+    pub(super) fn open_door(&self, command: &str) -> Result<Door, Failure> {
+        let token = self.token.clone().map_or_else(Token::random, Ok)?;
+        let door = Door::open(self.rendezvous.as_ref(), token.clone()).map_err(|error| {
+            let at = self.rendezvous.as_ref().map_or("any port".into(), Address::to_string);
+            Failure::Run(format!(
+                "rank 0, on {}, cannot listen at {at}: {error}. Name an address of that host and a free port",
+                host::this_name()
+            ))
+        })?;
+        // A token that the user chose is theirs to hand out.
+        let new_token = self.token.is_none().then_some(token.0);
+        let port = door.address()?.port();
+        let address = self.rendezvous.as_ref().and_then(|address| match address.socket_addr() {
+            Some(at) if at.ip().is_unspecified() => Address::new(&host::this_name(), port).ok(),
+            Some(at) => Some(SocketAddr::new(at.ip(), port).into()),
+            None => Address::new(address.host_name()?, port).ok(),
+        });
+        if let Some(fd) = self.pmi_fd() {
+            let addresses: Vec<_> = match address {
+                Some(address) => vec![address.to_string()],
+                None => door.addresses_of_this_host()?.iter().map(SocketAddr::to_string).collect(),
+            };
+            let value = format!("{},{}", new_token.unwrap_or_default(), addresses.join(","));
+            Pmi::open(fd).and_then(|mut pmi| pmi.publish(&value)).map_err(no_name_service)?;
+        } else if let Some(address) = address.filter(|_| self.launch.is_none()) {
+            let token = new_token.unwrap_or("...".into());
+            let address = crate::values::shell_word(&address.to_string());
+            output::note(if self.is_pair {
+                format!(
+                    "waiting for the other host to run: EVFAB_TOKEN={token} evfab {command} --connect {address}"
+                )
+            } else {
+                format!(
+                    "waiting for the other ranks to run: EVFAB_TOKEN={token} evfab {command} \
+                     --rendezvous {address} --ranks {} --rank N",
+                    self.ranks
+                )
+            });
+        }
+        Ok(door)
+    }
+
+    /// Any other rank finds rank 0.
+    pub(super) fn reach_rank_0(
+        &self,
+        identity: &Identity,
+    ) -> Result<(TcpStream, Welcome), Failure> {
+        let published = self.pmi_fd().map(|fd| self.look_up(fd)).transpose()?.unwrap_or_default();
+        let mut fields = published.split(',');
+        let token = Token(fields.next().unwrap_or_default().into());
+        let mut addresses: Vec<_> = fields.filter_map(|address| address.parse().ok()).collect();
+        if addresses.is_empty() {
+            addresses.extend(self.rendezvous.clone());
+        }
+        member::reach(
+            &addresses,
+            self.token.as_ref().unwrap_or(&token),
+            identity,
+            self.start_timeout,
+        )
+    }
+
+    fn look_up(&self, fd: i32) -> Result<String, Failure> {
+        let (mut pmi, began) = (Pmi::open(fd).map_err(no_name_service)?, Instant::now());
+        while began.elapsed() < self.start_timeout {
+            if let Some(published) = pmi.look_up().map_err(no_name_service)? {
+                return Ok(published);
+            }
+            std::thread::sleep(RETRY_EVERY);
+        }
+        let Self { rank, start_timeout, .. } = self;
+        Err(Failure::Run(format!(
+            "rank {rank} gives up, as rank 0 did not start within {start_timeout:?}"
+        )))
+    }
+}

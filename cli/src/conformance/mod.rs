@@ -1,0 +1,173 @@
+//! `evfab conformance`
+
+mod across;
+mod html;
+mod junit;
+mod links;
+mod local;
+mod outliers;
+mod probe;
+mod progress;
+mod report;
+mod rerun;
+mod text;
+
+use std::path::{Path, PathBuf};
+
+use evfab_conformance::{Case, Harness, cases};
+
+pub(crate) use self::local::{on_provider, serve};
+pub(crate) use self::probe::probe_link;
+use self::report::Report;
+use crate::backend::BackendArgs;
+use crate::cluster::{Job, PairArgs, RankArgs, Seat};
+use crate::failure::Failure;
+use crate::output::Output;
+use crate::values;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Run only the cases whose names contain this
+    #[arg(long, value_name = "TEXT")]
+    filter: Option<String>,
+    /// Fail on a missing backend, and on a skip that is not a provider's known gap
+    #[arg(long)]
+    strict: bool,
+    /// List the cases and run none
+    #[arg(long)]
+    list: bool,
+    /// Multiply every deadline, for slow or emulated hosts
+    #[arg(long, value_name = "FACTOR", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1000))]
+    patience: u16,
+    /// The simulator's seed
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Write the report as JUnit XML
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+    /// Write the report as one HTML page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Write the report as JSON, apart from whatever a launcher prints
+    #[arg(long, value_name = "FILE")]
+    json_file: Option<PathBuf>,
+    #[command(flatten)]
+    pair: PairArgs,
+    #[command(flatten)]
+    ranks: RankArgs,
+    #[command(flatten)]
+    links: LinkArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "The check of every link between hosts")]
+struct LinkArgs {
+    /// Check the links, and run no case
+    #[arg(long, conflicts_with = "filter")]
+    links_only: bool,
+    /// Fail a link on which half a round trip takes more microseconds
+    #[arg(long, value_name = "US", value_parser = values::positive)]
+    max_latency: Option<f64>,
+    /// Fail a link that carries fewer gigabits a second in either direction
+    #[arg(long, value_name = "GBIT", value_parser = values::positive)]
+    min_bandwidth: Option<f64>,
+}
+
+/// What was asked for.
+struct Plan<'a> {
+    args: &'a Args,
+    backend: &'a BackendArgs,
+    cases: Vec<&'static Case>,
+}
+
+impl Plan<'_> {
+    fn tune(&self, harness: Harness) -> Harness {
+        harness.strict(self.args.strict).patience(self.args.patience.into())
+    }
+}
+
+type Render = fn(&Report) -> String;
+
+impl Args {
+    fn files(&self) -> impl Iterator<Item = (&Path, Render)> {
+        let all: [(_, Render); 3] = [
+            (&self.json_file, Report::to_json),
+            (&self.junit, junit::render),
+            (&self.html, html::render),
+        ];
+        all.into_iter().filter_map(|(path, render)| Some((path.as_deref()?, render)))
+    }
+
+    /// A long run must not end in a report that cannot be written.
+    fn check_files(&self) -> Result<(), Failure> {
+        for (place, (path, _)) in self.files().enumerate() {
+            if self.files().take(place).any(|(other, _)| other == path) {
+                return Err(Failure::Usage(format!(
+                    "two reports would both be written to {path:?}"
+                )));
+            }
+            let tried = match path.metadata() {
+                // Closing a pipe would end its reader.
+                Ok(found) if !found.is_file() && !found.is_dir() => Ok(()),
+                Ok(_) => std::fs::File::options().append(true).open(path).map(drop),
+                Err(_) if path.is_symlink() => Ok(()),
+                Err(_) => std::fs::File::create_new(path).and_then(|_| std::fs::remove_file(path)),
+            };
+            tried.map_err(|error| Failure::Usage(format!("cannot write {path:?}: {error}")))?;
+        }
+        Ok(())
+    }
+
+    /// Each form is written even if another cannot be.
+    fn publish(&self, report: &Report, output: Output) -> Result<(), Failure> {
+        let write = |(path, render): (&Path, Render)| {
+            std::fs::write(path, render(report))
+                .map_err(|error| Failure::Run(format!("cannot write {path:?}: {error}")))
+        };
+        let written = self.files().map(write).fold(Ok(()), Result::and);
+        output.result(report, text::render(report)).and(written)
+    }
+}
+
+fn list(cases: &[&Case], output: Output) -> Result<(), Failure> {
+    let lines: Vec<_> =
+        cases.iter().map(|case| format!("{:>2} {}", case.line(), case.name())).collect();
+    let names: Vec<_> = cases.iter().map(|case| case.name()).collect();
+    output.result(&serde_json::json!({ "cases": names }), lines.join("\n"))
+}
+
+pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<(), Failure> {
+    let filter = args.filter.as_deref().unwrap_or("");
+    let cases: Vec<_> = cases().iter().filter(|case| case.name().contains(filter)).collect();
+    if cases.is_empty() {
+        return Err(Failure::usage(format_args!(
+            "no case has {filter:?} in its name; --list shows them"
+        )));
+    }
+    if args.list {
+        return list(&cases, output);
+    }
+    let plan = Plan { args, backend, cases };
+    let Some(seat) = Seat::find(&args.ranks, &args.pair)? else {
+        let LinkArgs { links_only, max_latency, min_bandwidth } = args.links;
+        if links_only || max_latency.or(min_bandwidth).is_some() {
+            return Err(Failure::usage(
+                "links are checked between hosts; use srun or mpiexec, or --listen and --connect",
+            ));
+        }
+        args.check_files()?;
+        let report = local::run(&plan)?;
+        return args.publish(&report, output).and(report.verdict());
+    };
+    if seat.reports() {
+        args.check_files()?;
+    }
+    let report = Report::begin();
+    let lead = |hub: &_| {
+        let report = across::run(hub, &plan, report);
+        let verdict = report.verdict();
+        Ok((report, verdict))
+    };
+    let job = Job { command: "conformance", stops_together: false, backend };
+    job.run(&seat, lead, |report| args.publish(report, output))
+}

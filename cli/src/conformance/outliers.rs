@@ -1,0 +1,136 @@
+//! Links that work, but much worse than their like.
+
+use evfab_conformance::Status;
+
+use super::report::{Link, figure};
+use crate::cluster::pairing::Pair;
+
+/// An outlier is worse than the median by this factor.
+const FACTOR: f64 = 2.0;
+const FEWEST_TO_COMPARE: usize = 3;
+
+#[derive(Clone, Copy)]
+pub(super) struct Spread {
+    pub(super) least: f64,
+    /// The lower and the upper median.
+    pub(super) middle: [f64; 2],
+    pub(super) most: f64,
+}
+
+impl Spread {
+    pub(super) fn of(values: impl Iterator<Item = f64>) -> Option<Self> {
+        let mut values: Vec<_> = values.collect();
+        values.sort_by(f64::total_cmp);
+        let (least, most) = (*values.first()?, *values.last()?);
+        Some(Self {
+            least,
+            middle: [values[(values.len() - 1) / 2], values[values.len() / 2]],
+            most,
+        })
+    }
+}
+
+/// Sets each link's `outlier`. Links within a host are far faster, so they are a group apart.
+pub(super) fn mark(links: &mut [Link], share_a_host: impl Fn(Pair) -> bool) {
+    let measured = links.iter_mut().filter(|link| link.half_rtt_us.is_some());
+    let (within, between): (Vec<_>, Vec<_>) = measured.partition(|link| share_a_host(link.ranks));
+    for group in [within, between].into_iter().filter(|group| group.len() >= FEWEST_TO_COMPARE) {
+        // Of two medians the better: one bad host of four spoils half the links.
+        let latency =
+            Spread::of(group.iter().filter_map(|link| link.half_rtt_us)).map(|all| all.middle[0]);
+        let bandwidth = Spread::of(group.iter().filter_map(|link| link.slower_direction()))
+            .map(|all| all.middle[1]);
+        for link in group.into_iter().filter(|link| link.status == Status::Passed) {
+            let late = link.half_rtt_us.zip(latency).filter(|(own, usual)| *own > usual * FACTOR);
+            let late = late.map(|(own, usual)| {
+                format!(
+                    "half a round trip takes {} µs, and the median is {}",
+                    figure(own),
+                    figure(usual)
+                )
+            });
+            let slow =
+                link.slower_direction().zip(bandwidth).filter(|(own, usual)| own * FACTOR < *usual);
+            let slow = slow.map(|(own, usual)| {
+                let from = link.ranks
+                    [usize::from(link.gbit_per_s.is_some_and(|[there, back]| back < there))];
+                format!(
+                    "it carries {} Gb/s from rank {from}, and the median is {}",
+                    figure(own),
+                    figure(usual)
+                )
+            });
+            link.outlier =
+                late.into_iter().chain(slow).reduce(|late, slow| format!("{late}; {slow}"));
+        }
+    }
+}
+
+/// The ranks of which most links are bad, each with how many of how many. There the host or its
+/// cable is the likely cause.
+pub(super) fn suspects(links: &[Link], ranks: usize) -> Vec<(usize, [usize; 2])> {
+    let mut counts = vec![[0; 2]; ranks];
+    for link in links.iter().filter(|link| link.status != Status::Skipped) {
+        for rank in link.ranks {
+            counts[rank][0] += usize::from(link.is_bad());
+            counts[rank][1] += 1;
+        }
+    }
+    let is_suspect = |(_, [bad, all]): &(usize, [usize; 2])| *bad >= 2 && 2 * bad > *all;
+    counts.into_iter().enumerate().filter(is_suspect).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::pairing::rounds;
+
+    /// The links of four ranks, marked.
+    fn marked(
+        measure: impl Fn(Pair) -> (f64, [f64; 2]),
+        share_a_host: fn(Pair) -> bool,
+    ) -> Vec<Link> {
+        let link = |ranks| {
+            let (latency, bandwidth) = measure(ranks);
+            Link {
+                half_rtt_us: Some(latency),
+                gbit_per_s: Some(bandwidth),
+                ..Link::new("tcp", ranks, Status::Passed)
+            }
+        };
+        let mut links: Vec<_> = rounds(&[0, 1, 2, 3]).concat().into_iter().map(link).collect();
+        mark(&mut links, share_a_host);
+        links.retain(Link::is_bad);
+        links
+    }
+
+    #[test]
+    fn a_link_that_is_slow_one_way_is_named_with_its_direction() {
+        let links = marked(
+            |pair| (2.0 + pair[0] as f64, [90.0, if pair == [1, 2] { 9.0 } else { 99.0 }]),
+            |_| false,
+        );
+        assert_eq!(links.len(), 1);
+        assert_eq!(
+            links[0].outlier.as_deref(),
+            Some("it carries 9.00 Gb/s from rank 2, and the median is 90.0")
+        );
+        assert!(suspects(&links, 4).is_empty());
+    }
+
+    #[test]
+    fn one_bad_host_of_four_is_found() {
+        let links =
+            marked(|pair| (if pair.contains(&3) { 50.0 } else { 2.0 }, [90.0; 2]), |_| false);
+        assert_eq!(suspects(&links, 4), [(3, [3, 3])]);
+    }
+
+    #[test]
+    fn links_within_a_host_set_no_standard_for_the_others() {
+        let on_first_host: fn(Pair) -> bool = |pair| !pair.contains(&3);
+        assert!(
+            marked(|pair| (if on_first_host(pair) { 1.0 } else { 9.0 }, [90.0; 2]), on_first_host)
+                .is_empty()
+        );
+    }
+}
