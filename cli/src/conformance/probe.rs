@@ -23,8 +23,10 @@ const STREAM_TIME: Duration = Duration::from_millis(150);
 const WINDOW: usize = 16;
 /// Comparing every message of a stream would measure the memory, and not the wire.
 const CHECK_ONE_IN: usize = 8;
-/// Longer than a round trip on a good link. Sleeping after it leaves a shared CPU to the peer.
-const SPIN: Duration = Duration::from_micros(100);
+/// A wait polls for about a round trip on RDMA, then gives way between polls to a peer on the same
+/// CPU, and only then sleeps.
+const SPIN: Duration = Duration::from_micros(8);
+const GIVE_WAY: Duration = Duration::from_micros(200);
 
 /// The one line that a probe reads. It is given once both have opened their transports.
 #[derive(Serialize, Deserialize)]
@@ -62,6 +64,7 @@ impl<T: Transport> Waiter<'_, T> {
                 Some(event) => return Ok(event),
                 None if self.transport.poll(&mut fresh) > 0 => self.events.extend(fresh.drain(..)),
                 None if began.elapsed() < SPIN => {}
+                None if began.elapsed() < GIVE_WAY => std::thread::yield_now(),
                 None => match self.patience.checked_sub(began.elapsed()) {
                     Some(left) => self.transport.wait(Some(left)),
                     None => {

@@ -29,7 +29,10 @@ pub(super) fn link_summary(links: &[Link]) -> String {
     {
         if let Some(Spread { least, middle: [middle, _], most }) = spread {
             let [least, middle, most] = [least, middle, most].map(figure);
-            let _ = write!(text, "; {what} {middle} {unit} ({least} to {most})");
+            let _ = write!(text, "; {what} {middle} {unit}");
+            if least != most {
+                let _ = write!(text, " ({least} to {most})");
+            }
         }
     }
     text
