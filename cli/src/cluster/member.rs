@@ -111,7 +111,6 @@ pub(super) fn obey(
                     process.send_line(line);
                 }
             }
-            Order::EndInput(id) => processes.get(&id).into_iter().for_each(Process::end_input),
             Order::Kill(id) => drop(processes.remove(&id)),
             Order::RollCall => drop(news.send(News::Present)),
             Order::Finish(ending) => return Ok(ending),

@@ -156,10 +156,6 @@ impl Process for RemoteProcess {
         self.order(Order::Input(self.id, line));
     }
 
-    fn end_input(&self) {
-        self.order(Order::EndInput(self.id));
-    }
-
     fn kill(&self) {
         self.order(Order::Kill(self.id));
     }

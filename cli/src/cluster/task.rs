@@ -3,7 +3,7 @@
 
 use std::fmt;
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{IpAddr, Shutdown, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -81,9 +81,7 @@ impl Assignment {
         let mut command = backend.this_program();
         command.args(self.providers.iter().map(|provider| format!("--backend={provider}")));
         command.args(self.device.map(|address| format!("--device={address}")));
-        command.arg("--json");
-        // An event builder's node ends in good order when its input does.
-        command.args((!matches!(self.task, Task::EventNode { .. })).then_some("--end-with-parent"));
+        command.args(["--json", "--end-with-parent"]);
         match &self.task {
             Task::DescribeHost => command.arg("describe-host"),
             Task::ConformanceSide => command.arg("conformance-side"),
@@ -175,17 +173,12 @@ impl LocalProcess {
 /// A process that does not listen has ended, which is heard of it, so none of these fails.
 pub(crate) trait Process {
     fn send_line(&self, line: String);
-    fn end_input(&self);
     fn kill(&self);
 }
 
 impl Process for LocalProcess {
     fn send_line(&self, line: String) {
         let _ = (&*self.stream).write_all((line + "\n").as_bytes());
-    }
-
-    fn end_input(&self) {
-        let _ = self.stream.shutdown(Shutdown::Write);
     }
 
     fn kill(&self) {

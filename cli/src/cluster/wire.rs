@@ -20,7 +20,6 @@ const BEATS_PER_TIMEOUT: u32 = 5;
 pub(super) enum Order {
     Start(u64, Assignment),
     Input(u64, String),
-    EndInput(u64),
     Kill(u64),
     RollCall,
     Finish(Ending),

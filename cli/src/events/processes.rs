@@ -1,7 +1,7 @@
 //! All nodes as child processes: of this host, or of the ranks of a run across hosts.
 //!
 //! A child listens and writes its address, then reads one line of [`Orders`], then writes a
-//! [`Report`] a line. The end of its input stops the run, so no child outlives its parent.
+//! [`Report`] a line. Its next orders stop the run. If its parent goes, it ends as if killed.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -35,6 +35,7 @@ const LOOK_EVERY: Duration = Duration::from_millis(50);
 enum Orders {
     Listen(Settings),
     Run { rank: usize, addresses: Vec<SocketAddr> },
+    Stop,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -53,18 +54,18 @@ pub(super) fn be_child(address: &Address, backend: &BackendArgs) -> Result<(), F
     let Some(Orders::Run { rank, addresses }) = read_orders() else { return Ok(()) };
 
     let interrupt = Interrupt::watch(transport.waker())?;
-    let (orphaned, waker) = (Arc::new(AtomicBool::new(false)), transport.waker());
-    let input_ended = orphaned.clone();
+    let (stopped, waker) = (Arc::new(AtomicBool::new(false)), transport.waker());
+    let stop = stopped.clone();
     std::thread::spawn(move || {
-        let _ = io::copy(&mut io::stdin(), &mut io::sink());
-        input_ended.store(true, Ordering::SeqCst);
+        let Some(Orders::Stop) = read_orders() else { std::process::exit(1) };
+        stop.store(true, Ordering::SeqCst);
         waker.wake();
     });
     let config = settings.config(addresses.into_iter().map(Address::from).collect());
     let (source, journal) = (settings.generator(rank), Journal::open(&settings, rank)?);
     let node = Node::with_acceptor(transport, acceptor, &config, rank, source, journal.clone())?;
     Life::new(node, journal, &settings).run(
-        || interrupt.has_come() || orphaned.load(Ordering::SeqCst),
+        || interrupt.has_come() || stopped.load(Ordering::SeqCst),
         |report| write_line(io::stdout(), &News::Report(report)),
     )
 }
@@ -270,10 +271,10 @@ impl Parent<'_> {
 
     fn stop(&mut self) {
         self.is_stopping = true;
-        for slot in &mut self.slots {
-            match slot {
-                Slot::Running(child) => child.end_input(),
-                _ => *slot = Slot::Ended,
+        for rank in 0..self.slots.len() {
+            match self.slots[rank] {
+                Slot::Running(_) => self.tell(rank, &Orders::Stop),
+                _ => self.slots[rank] = Slot::Ended,
             }
         }
     }
