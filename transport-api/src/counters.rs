@@ -8,10 +8,10 @@ use std::ops::AddAssign;
 pub struct Counters {
     /// Messages sent.
     pub messages_sent: u64,
-    /// Bytes in the messages sent.
-    pub bytes_sent: u64,
     /// Messages received.
     pub messages_received: u64,
+    /// Bytes in the messages sent.
+    pub bytes_sent: u64,
     /// Bytes in the messages received.
     pub bytes_received: u64,
     /// Messages dropped because they arrived after `close` and found no receive.

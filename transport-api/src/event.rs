@@ -61,6 +61,8 @@ impl Event {
 /// What an [`Event`] reports.
 #[derive(Debug)]
 #[non_exhaustive]
+// With padding after a one-byte tag, the compiler moves events in misaligned pieces.
+#[repr(u64)]
 pub enum EventKind {
     /// A [`send`](crate::Channel::send) ended. Success means that the buffer is free again, and
     /// not that the peer has the message.

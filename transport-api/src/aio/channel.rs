@@ -3,7 +3,7 @@ use std::fmt;
 use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::rc::Rc;
-use std::task::Poll;
+use std::task::{Poll, ready};
 use std::time::Duration;
 
 use super::hub::{ChannelSlot, Hub, NO_TICKET, Ticket};
@@ -72,14 +72,14 @@ impl<T: Transport> AsyncChannel<T> {
         self.channel.counters()
     }
 
-    /// Posts `value`, and waits for room as often as it takes.
-    async fn post<V>(
+    /// Follows a refusal: waits for room and posts again, as often as it takes.
+    async fn persist<V>(
         &self,
-        value: V,
+        refused: Refused<V>,
         post: impl Fn(V) -> Result<(), Refused<V>>,
     ) -> Result<(), Refused<V>> {
-        let mut value = Some(value);
-        poll_fn(|cx| match value.take().map_or(Ok(()), &post) {
+        let (mut first, mut value) = (Some(refused), None);
+        poll_fn(|cx| match first.take().map_or_else(|| value.take().map_or(Ok(()), &post), Err) {
             Err(refused) if refused.error.kind() == ErrorKind::QueueFull => {
                 value = Some(refused.value);
                 self.slot().waiters.add(cx)
@@ -106,16 +106,22 @@ impl<T: Transport> AsyncChannel<T> {
         &self,
         value: V,
         post: impl Fn(V, u64) -> Result<(), Refused<V>>,
-        unwrap: fn(EventKind) -> Option<Completion<V>>,
+        unwrap: impl Fn(EventKind) -> Option<Completion<V>>,
     ) -> Result<V, Refused<V>> {
         let ticket = Ticket::new(&self.hub);
-        self.post(value, |value| post(value, ticket.number())).await?;
-        let done = unwrap(ticket.issued().redeem().await);
-        let done = done.expect("a transport returns each token with its own operation");
-        match done.result {
-            Ok(()) => Ok(done.buffer),
-            Err(error) => Err(Refused::new(done.buffer, self.explain(error))),
+        if let Err(refused) = post(value, ticket.number()) {
+            self.persist(refused, |value| post(value, ticket.number())).await?;
         }
+        let mut ticket = ticket.issued();
+        poll_fn(|cx| {
+            let done = unwrap(ready!(ticket.poll(cx)));
+            let done = done.expect("a transport returns each token with its own operation");
+            Poll::Ready(match done.result {
+                Ok(()) => Ok(done.buffer),
+                Err(error) => Err(Refused::new(done.buffer, self.explain(error))),
+            })
+        })
+        .await
     }
 
     /// Sends one message, and gives the buffer back when the send has completed.
@@ -136,14 +142,18 @@ impl<T: Transport> AsyncChannel<T> {
     ///
     /// Cancel safety: if the future is dropped, the message was not sent.
     pub async fn feed(&self, buffer: Buffer) -> Result<(), Refused<Buffer>> {
-        self.post(buffer, |buffer| self.channel.send(buffer, NO_TICKET)).await?;
+        if let Err(refused) = self.channel.send(buffer, NO_TICKET) {
+            self.persist(refused, |buffer| self.channel.send(buffer, NO_TICKET)).await?;
+        }
         self.slot().fed += 1;
         Ok(())
     }
 
     /// Like [`feed`](Self::feed), for several pieces of memory as one message.
     pub async fn feed_parts(&self, parts: Parts) -> Result<(), Refused<Parts>> {
-        self.post(parts, |parts| self.channel.send_parts(parts, NO_TICKET)).await?;
+        if let Err(refused) = self.channel.send_parts(parts, NO_TICKET) {
+            self.persist(refused, |parts| self.channel.send_parts(parts, NO_TICKET)).await?;
+        }
         self.slot().fed += 1;
         Ok(())
     }
@@ -155,6 +165,7 @@ impl<T: Transport> AsyncChannel<T> {
     }
 
     /// Offers a buffer for a message that [`receive`](Self::receive) will return.
+    #[inline]
     pub fn post_receive(&self, buffer: Buffer) -> Result<(), Refused<Buffer>> {
         self.channel.receive(buffer, NO_TICKET)
     }
@@ -172,9 +183,10 @@ impl<T: Transport> AsyncChannel<T> {
     pub async fn receive(&self) -> Result<Buffer, Error> {
         poll_fn(|cx| {
             let mut slot = self.slot();
-            match slot.closed.filter(|_| slot.messages.values.is_empty()) {
-                Some(cause) => Poll::Ready(Err(self.ended(cause, Step::Receive))),
-                None => slot.messages.poll_pop(cx).map(Ok),
+            match (slot.messages.values.pop_front(), &slot.closed) {
+                (Some(message), _) => Poll::Ready(Ok(message)),
+                (None, Some(cause)) => Poll::Ready(Err(self.ended(*cause, Step::Receive))),
+                (None, None) => slot.messages.waiters.add(cx),
             }
         })
         .await

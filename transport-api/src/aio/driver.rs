@@ -3,6 +3,7 @@
 use std::future::poll_fn;
 use std::pin::pin;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use super::AsyncTransport;
 use crate::Transport;
@@ -56,8 +57,8 @@ impl<T: Transport> AsyncTransport<T> {
 
     fn is_spinning(&self) -> bool {
         let spin = self.hub.spin.get();
-        if spin.is_zero() {
-            return false;
+        if spin.is_zero() || spin == Duration::MAX {
+            return !spin.is_zero();
         }
         let now = self.hub.transport.now();
         let since = self.hub.idle_since.get().unwrap_or(now);

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use slab::Slab;
 
-use crate::{Buffer, Error, Event, EventKind, HandleId, Request, Time, Transport};
+use crate::{Buffer, Completion, Error, Event, EventKind, HandleId, Request, Time, Transport};
 
 /// The token of an operation that no future waits for.
 pub(super) const NO_TICKET: u64 = 0;
@@ -24,6 +24,7 @@ fn ticket_key(number: u64) -> usize {
 pub(super) struct Waiters(Vec<Waker>);
 
 impl Waiters {
+    #[inline]
     pub(super) fn add<R>(&mut self, cx: &Context<'_>) -> Poll<R> {
         if !self.0.iter().any(|waker| waker.will_wake(cx.waker())) {
             self.0.push(cx.waker().clone());
@@ -31,9 +32,12 @@ impl Waiters {
         Poll::Pending
     }
 
+    #[inline]
     fn move_to(&mut self, woken: &mut Vec<Waker>) {
-        if !self.0.is_empty() {
-            woken.append(&mut self.0);
+        match self.0.len() {
+            0 => {}
+            1 => woken.extend(self.0.pop()),
+            _ => woken.append(&mut self.0),
         }
     }
 }
@@ -51,6 +55,7 @@ impl<V> Default for Inbox<V> {
 }
 
 impl<V> Inbox<V> {
+    #[inline]
     fn push(&mut self, value: V, woken: &mut Vec<Waker>) {
         self.values.push_back(value);
         self.waiters.move_to(woken);
@@ -75,6 +80,16 @@ pub(super) struct ChannelSlot {
     pub(super) waiters: Waiters,
 }
 
+impl ChannelSlot {
+    #[inline]
+    fn count_fed(&mut self, woken: &mut Vec<Waker>) {
+        self.fed = self.fed.saturating_sub(1);
+        if self.fed == 0 {
+            self.waiters.move_to(woken);
+        }
+    }
+}
+
 pub(super) struct AcceptorSlot {
     pub(super) id: HandleId,
     pub(super) requests: Inbox<Request>,
@@ -83,6 +98,8 @@ pub(super) struct AcceptorSlot {
 
 enum TicketSlot {
     Waiting(Option<Waker>),
+    /// A successful `Sent`, which is cheaper to move like this.
+    Sent(Buffer),
     Ready(EventKind),
     /// Its future is gone, so the event will be dropped.
     Abandoned,
@@ -102,7 +119,7 @@ pub(super) struct Hub<T> {
     pub(super) spin: Cell<Duration>,
     /// When the present run of empty polls began.
     pub(super) idle_since: Cell<Option<Time>>,
-    events: Cell<Vec<Event>>,
+    events: RefCell<Vec<Event>>,
     woken: Cell<Vec<Waker>>,
 }
 
@@ -113,25 +130,55 @@ impl<T: Transport> Hub<T> {
     }
 
     /// Polls once and wakes whom it concerns. Returns whether there were events.
+    #[inline]
     pub(super) fn pump(&self) -> bool {
-        let mut events = self.events.take();
-        let any = self.transport.poll(&mut events) > 0;
-        if any {
-            let mut woken = self.woken.take();
-            let mut state = self.state.borrow_mut();
-            events.drain(..).for_each(|event| state.dispatch(event, &mut woken));
-            drop(state);
-            woken.drain(..).for_each(Waker::wake);
-            self.woken.set(woken);
-            self.idle_since.set(None);
+        let mut events = self.events.borrow_mut();
+        if self.transport.poll(&mut events) == 0 {
+            return false;
         }
-        self.events.set(events);
-        any
+        let (mut woken, mut state) = (self.woken.take(), self.state.borrow_mut());
+        // Popping is cheaper than draining.
+        events.reverse();
+        while let Some(event) = events.pop() {
+            state.dispatch(event, &mut woken);
+        }
+        drop((events, state));
+        woken.reverse();
+        while let Some(waker) = woken.pop() {
+            waker.wake();
+        }
+        self.woken.set(woken);
+        self.idle_since.set(None);
+        true
     }
 }
 
 impl State {
+    /// Has short ways for messages that went well.
+    #[inline(always)]
     fn dispatch(&mut self, event: Event, woken: &mut Vec<Waker>) {
+        let Event { source, context, kind } = event;
+        match kind {
+            EventKind::Received(Completion { buffer, token: NO_TICKET, result: Ok(()) }) => {
+                let slot = self.channels.get_mut(context as usize);
+                if let Some(slot) = slot.filter(|slot| !slot.orphaned) {
+                    slot.messages.push(buffer, woken);
+                }
+            }
+            EventKind::Sent(Completion { token: NO_TICKET, result: Ok(()), .. }) => {
+                if let Some(slot) = self.channels.get_mut(context as usize) {
+                    slot.count_fed(woken);
+                }
+            }
+            EventKind::Sent(Completion { buffer, token, result: Ok(()) }) => {
+                self.fulfil(ticket_key(token), TicketSlot::Sent(buffer), woken);
+            }
+            kind => self.dispatch_rest(Event::new(source, context, kind), woken),
+        }
+    }
+
+    #[inline(never)]
+    fn dispatch_rest(&mut self, event: Event, woken: &mut Vec<Waker>) {
         let ticket = match &event.kind {
             EventKind::Sent(done) | EventKind::Received(done) => done.token,
             EventKind::SentParts(done)
@@ -142,7 +189,7 @@ impl State {
             _ => NO_TICKET,
         };
         if ticket != NO_TICKET {
-            return self.fulfil(ticket_key(ticket), event.kind, woken);
+            return self.fulfil(ticket_key(ticket), TicketSlot::Ready(event.kind), woken);
         }
         let key = event.context as usize;
         let acceptor = self.acceptors.get_mut(key).filter(|slot| slot.id == event.source);
@@ -162,12 +209,7 @@ impl State {
     fn update_channel(&mut self, key: usize, kind: EventKind, woken: &mut Vec<Waker>) {
         let Some(slot) = self.channels.get_mut(key) else { return };
         let fed = match kind {
-            EventKind::Received(done) => {
-                if done.result.is_ok() && !slot.orphaned {
-                    slot.messages.push(done.buffer, woken);
-                }
-                return;
-            }
+            EventKind::Received(_failed) => return,
             EventKind::Sent(done) => done.result,
             EventKind::SentParts(done) => done.result,
             EventKind::Closed(_) if slot.orphaned => return drop(self.channels.remove(key)),
@@ -180,30 +222,32 @@ impl State {
                 return slot.waiters.move_to(woken);
             }
         };
-        slot.fed = slot.fed.saturating_sub(1);
         slot.feed_failure = slot.feed_failure.or(fed.err());
-        if slot.fed == 0 {
-            slot.waiters.move_to(woken);
-        }
+        slot.count_fed(woken);
     }
 
-    fn fulfil(&mut self, key: usize, kind: EventKind, woken: &mut Vec<Waker>) {
-        match self.tickets.get_mut(key) {
-            Some(TicketSlot::Waiting(waker)) => {
+    #[inline(always)]
+    fn fulfil(&mut self, key: usize, outcome: TicketSlot, woken: &mut Vec<Waker>) {
+        let Some(slot) = self.tickets.get_mut(key) else { return };
+        match slot {
+            TicketSlot::Waiting(waker) => {
                 woken.extend(waker.take());
-                self.tickets[key] = TicketSlot::Ready(kind);
+                // It holds nothing now.
+                std::mem::forget(std::mem::replace(slot, outcome));
             }
-            Some(TicketSlot::Abandoned) => drop(self.tickets.remove(key)),
-            Some(TicketSlot::Ready(_)) | None => {}
+            TicketSlot::Abandoned => drop(self.tickets.remove(key)),
+            TicketSlot::Sent(_) | TicketSlot::Ready(_) => {}
         }
     }
 
     /// Reserves a slot for one event, and returns the token that leads to it.
+    #[inline]
     pub(super) fn new_ticket(&mut self) -> u64 {
         self.tickets.insert(TicketSlot::Waiting(None)) as u64 | TICKET_MARK
     }
 
     /// Takes the event, which frees the slot.
+    #[inline(always)]
     pub(super) fn poll_ticket(&mut self, number: u64, cx: &Context<'_>) -> Poll<EventKind> {
         let key = ticket_key(number);
         if let TicketSlot::Waiting(waker) = &mut self.tickets[key] {
@@ -214,6 +258,9 @@ impl State {
             return Poll::Pending;
         }
         match self.tickets.remove(key) {
+            TicketSlot::Sent(buffer) => {
+                Poll::Ready(EventKind::Sent(Completion::new(buffer, number, Ok(()))))
+            }
             TicketSlot::Ready(kind) => Poll::Ready(kind),
             _ => unreachable!("an abandoned ticket has no future to poll it"),
         }
@@ -251,15 +298,26 @@ impl<'a, T> Ticket<'a, T> {
         self
     }
 
-    pub(super) async fn redeem(self) -> EventKind {
-        let kind = poll_fn(|cx| self.hub.state.borrow_mut().poll_ticket(self.number, cx)).await;
-        std::mem::forget(self);
-        kind
+    /// Must not be called again once it is ready.
+    #[inline(always)]
+    pub(super) fn poll(&mut self, cx: &Context<'_>) -> Poll<EventKind> {
+        let polled = self.hub.state.borrow_mut().poll_ticket(self.number, cx);
+        if polled.is_ready() {
+            self.number = NO_TICKET;
+        }
+        polled
+    }
+
+    pub(super) async fn redeem(mut self) -> EventKind {
+        poll_fn(|cx| self.poll(cx)).await
     }
 }
 
 impl<T> Drop for Ticket<'_, T> {
+    #[inline]
     fn drop(&mut self) {
-        self.hub.state.borrow_mut().abandon_ticket(self.number, self.issued);
+        if self.number != NO_TICKET {
+            self.hub.state.borrow_mut().abandon_ticket(self.number, self.issued);
+        }
     }
 }

@@ -46,7 +46,7 @@ impl<T: Transport> AsyncTransport<T> {
     }
 
     /// Polls for this long after the last event before it sleeps, trading CPU for latency.
-    /// The default is zero.
+    /// The default is zero. With `Duration::MAX` it never sleeps, and does not read the clock.
     pub fn set_spin(&self, spin: Duration) {
         self.hub.spin.set(spin);
     }

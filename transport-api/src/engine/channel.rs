@@ -84,8 +84,8 @@ impl ChannelState {
             injected: 0,
             id,
             context,
-            sends: OpQueue::default(),
-            receives: OpQueue::default(),
+            sends: OpQueue::new(id, Queue::Send),
+            receives: OpQueue::new(id, Queue::Receive),
             receives_held: 0,
             counters: Counters::default(),
             loan: None,
@@ -134,6 +134,7 @@ impl ChannelState {
     }
 
     /// Whether it has been connected and still has its endpoint.
+    #[inline]
     pub(super) fn is_live(&self) -> bool {
         matches!(self.phase, Phase::Open | Phase::Closing | Phase::Draining)
     }
@@ -145,6 +146,15 @@ impl ChannelState {
     #[inline]
     pub(super) fn takes_receives(&self) -> bool {
         matches!(self.phase, Phase::Opening | Phase::Open | Phase::Draining)
+    }
+
+    /// Whether its phase allows an operation on `queue`.
+    #[inline]
+    pub(super) fn takes(&self, queue: Queue) -> bool {
+        match queue {
+            Queue::Send => self.phase == Phase::Open,
+            Queue::Receive => self.takes_receives(),
+        }
     }
 
     /// Why its phase allows no operation.

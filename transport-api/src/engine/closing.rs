@@ -239,9 +239,10 @@ impl<P: Provider> Core<P> {
         // What completed before an endpoint closed still counts. Only notifications can keep the
         // queue from running dry, hence the bound.
         for _ in 0..self.limits.in_flight + 2 * self.channels.len() {
-            if !self.read_completions() {
+            if !self.read_completions(None) {
                 break;
             }
+            self.pace.restless = 0;
         }
         for index in reaping {
             let delivered = self.is_delivered(index);

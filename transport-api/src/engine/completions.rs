@@ -1,67 +1,105 @@
 //! Turns completion queue entries into events.
 
 use super::Core;
-use super::channel::Phase;
+use super::channel::{ChannelState, Phase};
+use super::outbox::Space;
 use super::queue::{Load, Op, Outcome};
 use crate::error::cause;
 use crate::provider::{Entry, OpId, Polled, Provider, errno};
 use crate::{Completion, Error, ErrorKind, Event, EventKind, HandleId, Queue, RawError, Step};
 
+/// Emits `id` if it is the oldest of its queue and holds a plain buffer, and returns its charge.
+#[inline(always)]
+fn complete_oldest(
+    channel: &mut ChannelState,
+    queue: Queue,
+    id: OpId,
+    len: usize,
+    events: &mut Vec<Event>,
+) -> Option<usize> {
+    let space = Space::make(events);
+    let buffer = channel.queue(queue).oldest_buffer(id)?;
+    let (capacity, sent) = (buffer.capacity(), buffer.contents().len);
+    if queue == Queue::Receive && len > capacity {
+        return None;
+    }
+    let (buffer, token, charge) = channel.queue(queue).pop_buffer();
+    let done = Completion::new(buffer, token, Ok(()));
+    if queue == Queue::Send {
+        space.fill(Event::new(channel.id, channel.context, EventKind::Sent(done)));
+        channel.count_sent(sent);
+    } else {
+        let event = space.fill(Event::new(channel.id, channel.context, EventKind::Received(done)));
+        // Changed only once it is in place, so that it moves in one piece.
+        if let EventKind::Received(done) = &mut event.kind {
+            done.buffer.set_len(len);
+        }
+        channel.count_received(len);
+    }
+    Some(charge.into())
+}
+
 impl<P: Provider> Core<P> {
-    /// Reads the completion queue once, and returns whether it had anything.
-    #[inline]
-    pub(super) fn read_completions(&mut self) -> bool {
+    /// Reads the completion queue once, and returns whether it had anything. Events may go straight
+    /// to the `caller`, as long as none waits in `self.events`.
+    #[inline(always)]
+    pub(super) fn read_completions(&mut self, caller: Option<&mut Vec<Event>>) -> bool {
         match self.provider.read_completions(&mut self.batch) {
             Polled::Empty => return false,
-            Polled::Entries => self.process_batch(),
+            Polled::Entries => self.process_batch(caller),
             Polled::Failed(op, raw) => self.on_op_failed(op, raw),
             Polled::Broken(raw) => {
                 self.fail_all(self.dialect.decode_completion(Step::Connected, raw));
                 return false;
             }
         }
-        self.pace.restless = 0;
         true
     }
 
-    fn process_batch(&mut self) {
+    /// A lone entry, which is what a caller that waits for it sees, is handled with no call.
+    #[inline(always)]
+    fn process_batch(&mut self, mut caller: Option<&mut Vec<Event>>) {
+        let handled = match (&self.batch[..], &mut caller) {
+            (&[Entry::Done { op, len }], Some(caller)) => self.complete_usual(op, len, caller),
+            _ => None,
+        };
+        if handled.is_none() {
+            self.process_entries(caller);
+        }
+        self.batch.clear();
+    }
+
+    #[inline(never)]
+    fn process_entries(&mut self, mut caller: Option<&mut Vec<Event>>) {
         for position in 0..self.batch.len() {
             match self.batch[position] {
                 Entry::Done { op, len } => {
-                    if self.complete_oldest(op, len).is_none() {
+                    let caller = caller.as_deref_mut();
+                    if caller.and_then(|caller| self.complete_usual(op, len, caller)).is_none() {
                         self.on_op_ended(op, Outcome::Done(len));
                     }
                 }
                 Entry::Notification { value, consumed } => self.on_notification(value, consumed),
             }
         }
-        self.batch.clear();
     }
 
     /// The usual case in one piece: the oldest operation of a quiet channel has ended, and holds
     /// a plain buffer. `None` leaves everything to `on_op_ended`.
     #[inline(always)]
-    fn complete_oldest(&mut self, id: OpId, len: usize) -> Option<()> {
-        let (index, queue) = (id.channel_index(), id.queue()?);
-        let channel = self
-            .channels
-            .get_mut(index)
-            .filter(|channel| id.belongs_to(channel.id) && channel.is_quiet())?;
-        let received = if queue == Queue::Receive { len } else { 0 };
-        let (mut buffer, token, charge) = channel.queue(queue).pop_buffer(id, received)?;
-        let kind = if queue == Queue::Receive {
-            buffer.set_len(len);
-            channel.count_received(len);
-            EventKind::Received(Completion::new(buffer, token, Ok(())))
+    fn complete_usual(&mut self, id: OpId, len: usize, caller: &mut Vec<Event>) -> Option<()> {
+        let channel = self.channels.get_mut(id.channel_index())?;
+        if !channel.is_quiet() || !self.events.is_empty() {
+            return None;
+        }
+        // One call for each queue, so that each is compiled for its own.
+        let awaited = if id.queue() == Some(Queue::Send) {
+            self.send_budget.refund(complete_oldest(channel, Queue::Send, id, len, caller)?)
         } else {
-            channel.count_sent(buffer.contents().len);
-            EventKind::Sent(Completion::new(buffer, token, Ok(())))
+            self.receive_budget.refund(complete_oldest(channel, Queue::Receive, id, len, caller)?)
         };
-        self.events.push(Event::new(channel.id, channel.context, kind));
-        let more = channel.queue(queue).is_ready();
-        self.refund(queue, charge.into());
-        if more {
-            self.deliver(index, queue);
+        if awaited {
+            self.chores = true;
         }
         Some(())
     }
@@ -87,13 +125,13 @@ impl<P: Provider> Core<P> {
         let Some(queue) = id.queue() else { return self.on_housekeeping(index, id, Ok(())) };
         let channel = &mut self.channels[index];
         let ops = channel.queue(queue);
-        let Some(op) = ops.pending_at(ops.position(id)) else { return };
+        let Some(op) = ops.pending(id) else { return };
         if queue == Queue::Receive
             && matches!(outcome, Outcome::Done(len) if len > op.load.capacity())
         {
             return self.on_op_failed(id, RawError::new(errno::FI_ETRUNC, 0));
         }
-        op.outcome = outcome;
+        ops.end(id, outcome);
         if channel.phase != Phase::Reaping {
             self.deliver(index, queue);
         }
@@ -104,9 +142,9 @@ impl<P: Provider> Core<P> {
         let Some(index) = self.channel_of(id) else { return };
         let Some(queue) = id.queue() else { return self.on_housekeeping(index, id, Err(raw)) };
         let ops = self.channels[index].queue(queue);
-        let Some(op) = ops.pending_at(ops.position(id)) else { return };
-        op.outcome = Outcome::Failed(raw);
+        let Some(op) = ops.pending(id) else { return };
         let error = self.dialect.decode_completion(op.load.step(queue), raw);
+        ops.end(id, Outcome::Failed(raw));
         if queue == Queue::Receive && !self.channels[index].has_ended() {
             // Later messages must not be delivered past the gap, so there is nothing to drain.
             self.tear_down(index, Err(error));
@@ -155,7 +193,7 @@ impl<P: Provider> Core<P> {
     #[cold]
     fn requeue(&mut self, index: usize, op: Op) {
         let channel = &mut self.channels[index];
-        channel.receives.push(Op { outcome: Outcome::Pending, ..op });
+        channel.receives.vacancy().fill(op.load, op.token, op.charge);
         channel.receives_held += 1;
         channel.needs_tending = true;
     }

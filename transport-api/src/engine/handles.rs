@@ -111,7 +111,7 @@ impl<P: Provider> Transport for Engine<P> {
         self.core.borrow_mut().register_shared(memory, access)
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll(&self, events: &mut Vec<Event>) -> usize {
         self.core.borrow_mut().poll(events)
     }
@@ -242,7 +242,7 @@ impl<P: Provider> Channel for EngineChannel<P> {
         queued.for_each(|event| event.context = context);
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(&self, buffer: Buffer, token: u64) -> Result<(), Refused<Buffer>> {
         self.core.borrow_mut().send(self.id.index(), buffer, token, SendMode::Alone)
     }
@@ -255,7 +255,7 @@ impl<P: Provider> Channel for EngineChannel<P> {
         self.core.borrow_mut().send_batch(self.id.index(), batch)
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive(&self, buffer: Buffer, token: u64) -> Result<(), Refused<Buffer>> {
         self.core.borrow_mut().receive(self.id.index(), buffer, token)
     }

@@ -12,6 +12,8 @@ mod lending;
 mod listening;
 mod mailbox;
 #[allow(unsafe_code)]
+mod outbox;
+#[allow(unsafe_code)]
 mod posting;
 mod queue;
 #[allow(unsafe_code)]
@@ -130,22 +132,26 @@ impl<P: Provider> Core<P> {
         HandleId::new(index as u32, self.last_serial)
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll(&mut self, events: &mut Vec<Event>) -> usize {
+        let before = events.len();
         self.pace.armed = false;
         if self.mailbox.has_mail() {
             self.read_mail();
         }
-        let busy = self.read_completions();
+        if self.read_completions(Some(events)) {
+            self.pace.restless = 0;
+        } else {
+            self.pace.count_empty_poll();
+        }
         let tick = self.provider.coarse_now();
-        if self.pace.service_is_due(busy, tick) {
+        if self.pace.service_is_due(tick) {
             self.service(tick);
         }
         if self.chores {
             self.do_chores();
         }
-        let count = self.events.len();
-        if count > 0 {
+        if !self.events.is_empty() {
             self.pace.restless = 0;
             if events.is_empty() {
                 std::mem::swap(events, &mut self.events);
@@ -153,7 +159,7 @@ impl<P: Provider> Core<P> {
                 events.append(&mut self.events);
             }
         }
-        count
+        events.len() - before
     }
 
     /// The part of a poll that costs system calls, and so does not run every time.

@@ -11,10 +11,11 @@ use std::collections::VecDeque;
 
 use super::Core;
 use super::channel::Phase;
-use super::queue::{Load, Op, Outcome};
+use super::outbox::Space;
+use super::queue::{Load, Op};
 use crate::error::cause;
 use crate::memory::Stamp;
-use crate::provider::{OpId, Provider, Segment, SendMode, errno};
+use crate::provider::{Provider, Segment, SendMode, errno};
 use crate::{
     Access, Buffer, Capabilities, Completion, Error, Event, EventKind, Part, Parts, Queue,
     RawError, Refused, RemoteHandle, Step,
@@ -80,38 +81,71 @@ impl<P: Provider> Core<P> {
         parts.iter().try_for_each(|part| self.check_memory(part.stamp(), right, step))
     }
 
+    /// Whether `check_memory` passes, without the cost of saying why not.
     #[inline]
-    fn check_message(&self, buffer: &Buffer) -> Result<(), Error> {
-        self.check_memory(buffer.stamp(), Access::SEND, Step::Send)?;
-        self.check_length(buffer.contents().len, Step::Send)
+    fn may_use(&self, stamp: &Stamp, right: Access) -> bool {
+        stamp.owner == self.id && stamp.access.contains(right)
     }
 
-    /// Whether the send queue takes one more operation now.
     #[inline]
-    fn admit_send(&mut self, index: usize, step: Step) -> Result<(), Error> {
+    fn may_send(&self, buffer: &Buffer) -> bool {
+        self.may_use(buffer.stamp(), Access::SEND)
+            && buffer.contents().len <= self.limits.message_size
+    }
+
+    /// Whether a queue takes one more operation now.
+    #[inline(always)]
+    fn admits(&self, index: usize, queue: Queue) -> bool {
         let channel = &self.channels[index];
-        if channel.phase != Phase::Open {
-            return Err(channel.not_open(step));
-        }
-        if channel.sends.len() >= self.limits.send_depth || self.send_budget.free() == 0 {
-            return Err(self.queue_full(index, Queue::Send, step));
-        }
-        Ok(())
+        channel.takes(queue)
+            && match queue {
+                Queue::Send => {
+                    channel.sends.len() < self.limits.send_depth && !self.send_budget.is_spent()
+                }
+                Queue::Receive => {
+                    channel.receives.len() < self.limits.receive_depth
+                        && !self.receive_budget.is_spent()
+                }
+            }
     }
 
-    #[inline]
-    fn admit_receive(&mut self, index: usize) -> Result<(), Error> {
+    /// Why it does not.
+    #[cold]
+    fn not_admitted(&mut self, index: usize, queue: Queue, step: Step) -> Error {
         let channel = &self.channels[index];
-        if !channel.takes_receives() {
-            return Err(channel.not_open(Step::Receive));
+        if channel.takes(queue) {
+            self.queue_full(index, queue, step)
+        } else {
+            channel.not_open(step)
         }
-        if channel.receives.len() >= self.limits.receive_depth || self.receive_budget.free() == 0 {
-            return Err(self.queue_full(index, Queue::Receive, Step::Receive));
-        }
-        Ok(())
     }
 
-    #[inline]
+    fn admit(&mut self, index: usize, queue: Queue, step: Step) -> Result<(), Error> {
+        if self.admits(index, queue) { Ok(()) } else { Err(self.not_admitted(index, queue, step)) }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn refuse_send(&mut self, index: usize, buffer: Buffer) -> Refused<Buffer> {
+        let error = self
+            .check_memory(buffer.stamp(), Access::SEND, Step::Send)
+            .and_then(|()| self.check_length(buffer.contents().len, Step::Send))
+            .err()
+            .unwrap_or_else(|| self.not_admitted(index, Queue::Send, Step::Send));
+        Refused::new(buffer, error)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn refuse_receive(&mut self, index: usize, buffer: Buffer) -> Refused<Buffer> {
+        let error = self
+            .check_memory(buffer.stamp(), Access::RECEIVE, Step::Receive)
+            .err()
+            .unwrap_or_else(|| self.not_admitted(index, Queue::Receive, Step::Receive));
+        Refused::new(buffer, error)
+    }
+
+    #[inline(always)]
     pub(super) fn send(
         &mut self,
         index: usize,
@@ -119,47 +153,54 @@ impl<P: Provider> Core<P> {
         token: u64,
         mode: SendMode,
     ) -> Result<(), Refused<Buffer>> {
-        if let Err(error) = self.check_message(&buffer) {
-            return Err(Refused::new(buffer, error));
-        }
-        if let Err(error) = self.admit_send(index, Step::Send) {
-            return Err(Refused::new(buffer, error));
+        if !(self.may_send(&buffer) && self.admits(index, Queue::Send)) {
+            return Err(self.refuse_send(index, buffer));
         }
         let message = buffer.contents();
         let channel = &mut self.channels[index];
-        let inject = message.len < self.inject_below
+        if message.len < self.inject_below
             && channel.injected < INJECT_RUN
-            && self.send_budget.is_half_free();
-        let posted = if inject {
+            && self.send_budget.is_half_free()
+        {
             // SAFETY: fact 1 above; the buffer is alive during the call.
-            unsafe { self.provider.inject(channel.id, message) }
+            if let Err(raw) = unsafe { self.provider.inject(channel.id, message) } {
+                return Err(Refused::new(buffer, self.post_failed(index, Step::Send, raw)));
+            }
+            channel.injected += 1;
+            if channel.sends.is_empty() {
+                channel.count_sent(message.len);
+                let space = Space::make(&mut self.events);
+                let sent = EventKind::Sent(Completion::new(buffer, token, Ok(())));
+                space.fill(Event::new(channel.id, channel.context, sent));
+            } else {
+                channel.sends.push_done(Load::Buffer(buffer), token);
+            }
         } else {
-            let op = OpId::new(channel.id, Some(Queue::Send), channel.sends.next_sequence());
+            let vacancy = channel.sends.vacancy();
+            let op = vacancy.id;
+            vacancy.fill(Load::Buffer(buffer), token, 1 + std::mem::take(&mut channel.injected));
             let message = std::slice::from_ref(&message);
             let message = if message[0].len == 0 { &[] } else { message };
             // SAFETY: facts 1 to 3 above.
-            unsafe { self.provider.send(channel.id, message, mode, op) }
-        };
-        if let Err(raw) = posted {
-            return Err(Refused::new(buffer, self.post_failed(index, Step::Send, raw)));
+            if let Err(raw) = unsafe { self.provider.send(channel.id, message, mode, op) } {
+                return Err(self.take_send_back(index, raw));
+            }
         }
         self.send_budget.charge(1);
-        if !inject {
-            let charge = 1 + std::mem::take(&mut channel.injected);
-            let load = Load::Buffer(buffer);
-            channel.sends.push(Op { load, token, outcome: Outcome::Pending, charge });
-        } else if channel.sends.is_empty() {
-            channel.injected += 1;
-            channel.count_sent(message.len);
-            let sent = EventKind::Sent(Completion::new(buffer, token, Ok(())));
-            self.events.push(Event::new(channel.id, channel.context, sent));
-        } else {
-            channel.injected += 1;
-            let load = Load::Buffer(buffer);
-            channel.sends.push(Op { load, token, outcome: Outcome::Done(0), charge: 0 });
-        }
         self.stir();
         Ok(())
+    }
+
+    /// Undoes the newest send, which the provider has refused.
+    #[cold]
+    #[inline(never)]
+    fn take_send_back(&mut self, index: usize, raw: RawError) -> Refused<Buffer> {
+        let channel = &mut self.channels[index];
+        let Some(Op { load: Load::Buffer(buffer), charge, .. }) = channel.sends.pop_newest() else {
+            unreachable!("`send` has just put it there");
+        };
+        channel.injected = charge - 1;
+        Refused::new(buffer, self.post_failed(index, Step::Send, raw))
     }
 
     pub(super) fn send_batch(
@@ -172,7 +213,7 @@ impl<P: Provider> Core<P> {
             let next_fits = self.channels[index].sends.len() + 2 <= self.limits.send_depth
                 && self.send_budget.free() >= 2
                 && batch.front().is_some_and(|(next, _)| {
-                    next.contents().len >= self.inject_below && self.check_message(next).is_ok()
+                    next.contents().len >= self.inject_below && self.may_send(next)
                 });
             let mode = if next_fits { SendMode::More } else { SendMode::Alone };
             if let Err(Refused { value, error }) = self.send(index, buffer, token, mode) {
@@ -200,7 +241,7 @@ impl<P: Provider> Core<P> {
         };
         let channel = &mut self.channels[index];
         let charge = 1 + std::mem::take(&mut channel.injected);
-        channel.sends.push(Op { load, token, outcome: Outcome::Pending, charge });
+        channel.sends.vacancy().fill(load, token, charge);
         self.send_budget.charge(1);
         self.stir();
         Ok(())
@@ -233,10 +274,10 @@ impl<P: Provider> Core<P> {
                 Some(source.locate(offset, len, Access::REMOTE_READ, step)?)
             }
         };
-        self.admit_send(index, step)?;
+        self.admit(index, Queue::Send, step)?;
 
-        let channel = &self.channels[index];
-        let op = OpId::new(channel.id, Some(Queue::Send), channel.sends.next_sequence());
+        let channel = &mut self.channels[index];
+        let op = channel.sends.vacancy().id;
         let segments = Segments::of(parts, Part::contents);
         let (id, segments) = (channel.id, segments.as_slice());
         // SAFETY: facts 1 to 3 above.
@@ -252,17 +293,29 @@ impl<P: Provider> Core<P> {
         posted.map_err(|raw| self.post_failed(index, step, raw))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn receive(
         &mut self,
         index: usize,
         buffer: Buffer,
         token: u64,
     ) -> Result<(), Refused<Buffer>> {
-        let checked = self.check_memory(buffer.stamp(), Access::RECEIVE, Step::Receive);
-        match checked.and_then(|()| self.admit_receive(index)) {
-            Ok(()) => self.queue_receive(index, Load::Buffer(buffer), token),
-            Err(error) => return Err(Refused::new(buffer, error)),
+        if !(self.may_use(buffer.stamp(), Access::RECEIVE) && self.admits(index, Queue::Receive)) {
+            return Err(self.refuse_receive(index, buffer));
+        }
+        let channel = &mut self.channels[index];
+        if channel.phase == Phase::Open && channel.receives_held == 0 {
+            let (vacancy, space) = (channel.receives.vacancy(), [buffer.whole()]);
+            let op = vacancy.id;
+            vacancy.fill(Load::Buffer(buffer), token, 1);
+            self.receive_budget.charge(1);
+            // SAFETY: facts 1 to 3 above.
+            if let Err(raw) = unsafe { self.provider.receive(channel.id, &space, op) } {
+                channel.receives_held = 1;
+                self.own_post_failed(index, Step::Receive, raw);
+            }
+        } else {
+            self.queue_receive(index, Load::Buffer(buffer), token);
         }
         self.stir();
         Ok(())
@@ -275,7 +328,7 @@ impl<P: Provider> Core<P> {
         token: u64,
     ) -> Result<(), Refused<Parts>> {
         let checked = self.check_parts(&parts, Access::RECEIVE, Step::Receive);
-        match checked.and_then(|()| self.admit_receive(index)) {
+        match checked.and_then(|()| self.admit(index, Queue::Receive, Step::Receive)) {
             Ok(()) => self.queue_receive(index, Load::Parts(parts), token),
             Err(error) => return Err(Refused::new(parts, error)),
         }
@@ -294,10 +347,10 @@ impl<P: Provider> Core<P> {
         }
     }
 
-    #[inline]
+    #[inline(never)]
     fn queue_receive(&mut self, index: usize, load: Load, token: u64) {
         let channel = &mut self.channels[index];
-        channel.receives.push(Op { load, token, outcome: Outcome::Pending, charge: 1 });
+        channel.receives.vacancy().fill(load, token, 1);
         channel.receives_held += 1;
         self.receive_budget.charge(1);
         self.post_held_receives(index);
@@ -311,8 +364,7 @@ impl<P: Provider> Core<P> {
         let beyond_depth = channel.receives.len().saturating_sub(self.limits.receive_depth);
         channel.needs_tending |= beyond_depth > 0;
         while channel.receives_held > beyond_depth && channel.is_live() {
-            let (sequence, op) = channel.receives.nth_newest(channel.receives_held);
-            let id = OpId::new(channel.id, Some(Queue::Receive), sequence);
+            let (id, op) = channel.receives.nth_newest(channel.receives_held);
             // SAFETY: facts 1 to 3 above.
             let posted = unsafe {
                 match &op.load {

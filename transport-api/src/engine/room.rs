@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::Core;
-use super::channel::{Phase, Stall};
+use super::channel::Stall;
 use super::timers::Purpose;
 use crate::error::cause;
 use crate::provider::Provider;
@@ -33,6 +33,11 @@ impl Budget {
         self.size.saturating_sub(self.used)
     }
 
+    #[inline]
+    pub(super) fn is_spent(&self) -> bool {
+        self.used >= self.size
+    }
+
     /// Injected messages stay charged until a later send completes, which may be never. Keeping
     /// them to half means that a spent budget always has completions to come.
     #[inline]
@@ -43,6 +48,13 @@ impl Budget {
     #[inline]
     pub(super) fn charge(&mut self, operations: usize) {
         self.used += operations;
+    }
+
+    /// Returns whether channels wait in line for it.
+    #[inline]
+    pub(super) fn refund(&mut self, operations: usize) -> bool {
+        self.used -= operations;
+        !self.line.is_empty()
     }
 }
 
@@ -57,9 +69,7 @@ impl<P: Provider> Core<P> {
 
     #[inline]
     pub(super) fn refund(&mut self, queue: Queue, operations: usize) {
-        let budget = self.budget(queue);
-        budget.used -= operations;
-        self.chores |= !self.budget(queue).line.is_empty();
+        self.chores |= self.budget(queue).refund(operations);
     }
 
     /// Notes that the user is owed a `Room` event.
@@ -76,7 +86,7 @@ impl<P: Provider> Core<P> {
     }
 
     fn join_line_if_spent(&mut self, index: usize, queue: Queue) -> bool {
-        let spent = self.budget(queue).free() == 0;
+        let spent = self.budget(queue).is_spent();
         let channel = &mut self.channels[index];
         if spent && !std::mem::replace(&mut channel.queue(queue).in_line, true) {
             let id = channel.id;
@@ -88,10 +98,11 @@ impl<P: Provider> Core<P> {
     /// Emits the `Room` event that is owed, if there is room.
     pub(super) fn announce_room(&mut self, index: usize, queue: Queue) {
         let channel = &mut self.channels[index];
-        let (depth, allowed) = match queue {
-            Queue::Send => (self.limits.send_depth, channel.phase == Phase::Open),
-            Queue::Receive => (self.limits.receive_depth, channel.takes_receives()),
+        let depth = match queue {
+            Queue::Send => self.limits.send_depth,
+            Queue::Receive => self.limits.receive_depth,
         };
+        let allowed = channel.takes(queue);
         let ops = channel.queue(queue);
         ops.wants_room &= allowed;
         if ops.wants_room && ops.len() < depth && !self.join_line_if_spent(index, queue) {

@@ -8,7 +8,7 @@ use crate::{Capabilities, Time};
 
 /// Empty polls between two reads of the event queue, which on tcp is a system call. It is also
 /// read at each tick of the coarse clock, and after each sleep.
-const IDLE_POLLS_PER_CONTROL: u32 = 128;
+const IDLE_POLLS_PER_CONTROL: i32 = 128;
 /// How far the coarse clock may lag.
 const COARSE_LAG: Duration = Duration::from_millis(10);
 /// Fruitless tries to sleep, in a row, after which the provider's signal is no longer believed.
@@ -23,7 +23,7 @@ pub(super) struct Pace {
     pub(super) restless: u32,
     restless_since: Time,
     /// Empty polls until the event queue is read.
-    countdown: u32,
+    countdown: i32,
     last_control: Time,
     /// The coarse time from which `service` is due.
     next_service: Time,
@@ -31,25 +31,34 @@ pub(super) struct Pace {
 
 impl Pace {
     #[inline]
-    pub(super) fn service_is_due(&mut self, busy: bool, tick: Time) -> bool {
-        self.countdown = self.countdown.saturating_sub(u32::from(!busy));
-        self.countdown == 0 || tick >= self.next_service
+    pub(super) fn count_empty_poll(&mut self) {
+        self.countdown -= 1;
+        if self.countdown <= 0 {
+            self.read_control_soon();
+        }
+    }
+
+    #[inline]
+    pub(super) fn service_is_due(&self, tick: Time) -> bool {
+        tick >= self.next_service
     }
 
     pub(super) fn take_control_turn(&mut self, tick: Time) -> bool {
-        let due = self.countdown == 0 || tick != self.last_control;
+        let due = self.countdown <= 0 || tick != self.last_control;
         if due {
             (self.countdown, self.last_control) = (IDLE_POLLS_PER_CONTROL, tick);
         }
         due
     }
 
+    #[inline]
     pub(super) fn read_control_soon(&mut self) {
-        self.countdown = 0;
+        (self.countdown, self.next_service) = (0, Time::ZERO);
     }
 
     pub(super) fn schedule(&mut self, tick: Time, next_timer: Time) {
-        self.next_service = tick + Duration::from_nanos(1);
+        self.next_service =
+            if self.countdown > 0 { tick + Duration::from_nanos(1) } else { Time::ZERO };
         self.expect_timer(next_timer);
     }
 
@@ -64,9 +73,15 @@ impl<P: Provider> Core<P> {
     pub(super) fn stir(&mut self) {
         self.pace.restless = 0;
         if self.pace.armed {
-            self.pace.armed = false;
-            self.waker.wake_by_ref();
+            self.wake_sleeper();
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn wake_sleeper(&mut self) {
+        self.pace.armed = false;
+        self.waker.wake_by_ref();
     }
 
     /// Arms the sleeper, unless there is reason to poll first.

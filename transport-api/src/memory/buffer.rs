@@ -1,4 +1,5 @@
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -37,7 +38,8 @@ use crate::provider::Segment;
 /// ```
 pub struct Buffer {
     base: NonNull<u8>,
-    home: Arc<Home>,
+    /// `drop` hands it on.
+    home: ManuallyDrop<Arc<Home>>,
     slot: u32,
     // Invariant: start <= end <= capacity.
     start: u32,
@@ -57,7 +59,7 @@ impl Buffer {
     /// `slot` is given back to it.
     #[inline]
     pub(super) unsafe fn new(home: Arc<Home>, slot: u32, base: NonNull<u8>, capacity: u32) -> Self {
-        Self { base, home, slot, start: 0, end: 0, capacity }
+        Self { base, home: ManuallyDrop::new(home), slot, start: 0, end: 0, capacity }
     }
 
     /// The most that it can hold.
@@ -109,7 +111,8 @@ impl Buffer {
 impl Drop for Buffer {
     #[inline]
     fn drop(&mut self) {
-        self.home.free.push(self.slot);
+        // SAFETY: this is the field's last use.
+        unsafe { ManuallyDrop::take(&mut self.home) }.give_back(self.slot);
     }
 }
 

@@ -42,7 +42,7 @@ impl FreeList {
         let mut head = self.head.load(SeqCst);
         loop {
             let below = self.next.get(head as u32 as usize)?.load(Relaxed);
-            let popped = with_top(head.wrapping_add(TAG_STEP), below);
+            let popped = with_top(head, below).wrapping_add(TAG_STEP);
             match self.head.compare_exchange_weak(head, popped, SeqCst, SeqCst) {
                 Ok(_) => return Some(head as u32),
                 Err(current) => head = current,
@@ -50,24 +50,23 @@ impl FreeList {
         }
     }
 
-    /// Frees a slot that `pop` gave.
+    /// Frees a slot that `pop` gave. Returns whether `wake_waiters` must follow.
     #[inline]
-    pub(super) fn push(&self, slot: u32) {
+    #[must_use]
+    pub(super) fn push(&self, slot: u32) -> bool {
+        let Some(link) = self.next.get(slot as usize) else { return false };
         let mut head = self.head.load(Relaxed);
         loop {
-            self.next[slot as usize].store(head as u32, Relaxed);
+            link.store(head as u32, Relaxed);
             match self.head.compare_exchange_weak(head, with_top(head, slot), SeqCst, Relaxed) {
                 Ok(_) => break,
                 Err(current) => head = current,
             }
         }
-        if self.awaited.load(SeqCst) {
-            self.wake_waiters();
-        }
+        self.awaited.load(SeqCst)
     }
 
-    #[cold]
-    fn wake_waiters(&self) {
+    pub(super) fn wake_waiters(&self) {
         self.awaited.store(false, SeqCst);
         // One at a time: the list keeps its allocation, and no waker runs under the lock.
         let waiting = lock(&self.waiters).len();

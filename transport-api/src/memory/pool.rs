@@ -1,4 +1,5 @@
 use std::fmt;
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
@@ -14,9 +15,33 @@ const MAX_BUFFERS: usize = 1 << 28;
 /// What a pool's buffers share, and where they return to.
 pub(super) struct Home {
     pub(super) stamp: Stamp,
-    pub(super) free: FreeList,
+    free: FreeList,
     buffer_size: u32,
-    claim: Claim,
+    /// The claim's first byte.
+    start: NonNull<u8>,
+    _claim: Claim,
+}
+
+// SAFETY: `start` is only the address of memory that the claim keeps alive, and the other fields
+// are `Send + Sync`.
+unsafe impl Send for Home {}
+// SAFETY: as above.
+unsafe impl Sync for Home {}
+
+impl Home {
+    /// Out of line, so that the drop of whatever holds a buffer stays short.
+    #[inline(never)]
+    pub(super) fn give_back(self: Arc<Self>, slot: u32) {
+        if self.free.push(slot) {
+            self.wake_waiters();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn wake_waiters(self: Arc<Self>) {
+        self.free.wake_waiters();
+    }
 }
 
 /// Buffers of one size. Taking and returning one costs no allocation and no lock.
@@ -33,7 +58,8 @@ impl Pool {
                 stamp: claim.stamp(),
                 free: FreeList::new(count),
                 buffer_size,
-                claim,
+                start: claim.start(),
+                _claim: claim,
             }))),
             _ => Err(cause::BAD_BUFFER_SIZE.at(Step::UseMemory).sizes(buffer_size, claim.len())),
         }
@@ -56,6 +82,7 @@ impl Pool {
     }
 
     /// The capacity of each buffer.
+    #[inline]
     pub fn buffer_size(&self) -> usize {
         self.0.buffer_size as usize
     }
@@ -81,7 +108,7 @@ impl Pool {
         // SAFETY: the claim is exclusive, initialised, and holds every slot whole. The free list
         // gives a slot to one caller until `Buffer::drop` pushes it back.
         unsafe {
-            let base = home.claim.start().add(slot as usize * self.buffer_size());
+            let base = home.start.add(slot as usize * self.buffer_size());
             Buffer::new(home.clone(), slot, base, home.buffer_size)
         }
     }

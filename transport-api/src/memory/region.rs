@@ -83,7 +83,6 @@ impl Claim {
         Ok(Self { registration: registration.clone(), range })
     }
 
-    #[inline]
     pub(super) fn start(&self) -> NonNull<u8> {
         let Backing::Private(memory) = &self.registration.backing else {
             unreachable!("`new` takes private memory only");
