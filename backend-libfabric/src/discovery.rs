@@ -9,7 +9,11 @@ use crate::ffi::{Info, Query};
 use crate::{Library, Options, host};
 
 /// Providers that evfab knows, best first.
-const PREFERENCE: [&str; 3] = ["verbs", "tcp", "sockets"];
+const PREFERENCE: [&str; 6] = ["verbs", "tcp", "sockets", "efa", "cxi", "shm"];
+/// After a provider's name, asks for its connectionless endpoints.
+pub(crate) const CONNECTIONLESS: &str = ":rdm";
+/// The layer that makes connectionless endpoints of connected ones.
+const RXM: &str = ";ofi_rxm";
 /// Endpoint queues up to this depth need not be asked for.
 const USUAL_DEPTH: usize = 256;
 
@@ -30,6 +34,8 @@ static NO_DEVICE: Cause = Cause::lasting(
 pub struct Device {
     /// The provider, as [`Options::provider`] takes it.
     pub provider: String,
+    /// Whether evfab would use connectionless endpoints (`FI_EP_RDM`) on it.
+    pub connectionless: bool,
     /// The device or interface, as [`Options::device`] takes it.
     pub name: String,
     /// Its IP address.
@@ -66,20 +72,35 @@ impl Library {
     fn offers(&self, provider: Option<&str>, depth: usize) -> Result<Vec<Info>, RawError> {
         let mut all = Vec::new();
         for name in provider.as_ref().map_or(&PREFERENCE[..], std::slice::from_ref) {
-            let query = Query { provider: name, depth, ..Query::default() };
-            let mut offers = match host::keeping_handlers(|| self.api().query(&query)) {
-                Err(raw) if raw.err == errno::ENODATA => continue,
-                found => found?,
-            };
-            offers.retain(|info| {
-                info.provider().eq_ignore_ascii_case(name)
-                    && info.uses_ip()
-                    && !info.domain().ends_with("-xrc")
-            });
-            offers.sort_by_key(|info| !info.source().is_some_and(|address| address.is_ipv4()));
+            let forced = name.strip_suffix(CONNECTIONLESS);
+            let query = Query { provider: forced.unwrap_or(name), depth, ..Query::default() };
+            let mut offers = if forced.is_none() { self.ask(&query)? } else { Vec::new() };
+            // A provider that only lacks queues so deep still has connected endpoints.
+            if offers.is_empty() && depth == 0 {
+                offers = self.ask(&Query { connectionless: true, ..query })?;
+            }
             all.append(&mut offers);
         }
         Ok(all)
+    }
+
+    /// The usable answers to one query, best first.
+    pub(crate) fn ask(&self, query: &Query<'_>) -> Result<Vec<Info>, RawError> {
+        let mut offers = match host::keeping_handlers(|| self.api().query(query)) {
+            Err(raw) if raw.err == errno::ENODATA => Vec::new(),
+            found => found?,
+        };
+        offers.retain(|info| {
+            [info.provider(), provider_of(info)]
+                .iter()
+                .any(|name| name.eq_ignore_ascii_case(query.provider))
+                && (info.uses_ip() || info.is_connectionless())
+                && !info.domain().ends_with("-xrc")
+        });
+        offers.sort_by_key(|info| {
+            (info.provider().ends_with(RXM), !info.source().is_some_and(|at| at.is_ipv4()))
+        });
+        Ok(offers)
     }
 
     /// The best offer that fits the options, with queues of `depth` if it can have them.
@@ -89,7 +110,7 @@ impl Library {
         let mut offers = deep.map_err(open_failed)?;
         offers.append(&mut self.offers(provider, 0).map_err(open_failed)?);
         // The sort is stable, so within a provider the deep offers stay first.
-        offers.sort_by_key(|info| PREFERENCE.iter().position(|name| *name == info.provider()));
+        offers.sort_by_key(|info| PREFERENCE.iter().position(|name| *name == provider_of(info)));
         if offers.is_empty() {
             let usable = self.providers()?.join(", ");
             let usable = if usable.is_empty() { "none" } else { &usable };
@@ -123,10 +144,16 @@ fn addresses_of(name: &str) -> Vec<IpAddr> {
     named.map(if_addrs::Interface::ip).chain(name.parse()).collect()
 }
 
+/// The provider as users name it.
+pub(crate) fn provider_of(info: &Info) -> String {
+    info.provider().trim_end_matches(RXM).into()
+}
+
 fn describe(info: &Info) -> Device {
     let sizes = info.sizes();
     Device {
-        provider: info.provider(),
+        provider: provider_of(info),
+        connectionless: info.is_connectionless(),
         name: info.domain(),
         address: info.source().map(|address| address.ip()),
         message_size: sizes.message,

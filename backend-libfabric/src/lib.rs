@@ -13,6 +13,7 @@
 //! ```
 
 mod connected;
+mod connectionless;
 mod discovery;
 #[allow(unsafe_code)]
 mod ffi;
@@ -21,11 +22,14 @@ mod host;
 mod library;
 mod offload;
 mod options;
+mod os;
+#[allow(unsafe_code)]
+mod provider;
 
-pub use connected::LibfabricProvider;
 pub use discovery::Device;
 pub use library::Library;
 pub use options::Options;
+pub use provider::LibfabricProvider;
 
 /// A transport over libfabric, from [`Options::open`].
 pub type LibfabricTransport = evfab_api::provider::Engine<LibfabricProvider>;

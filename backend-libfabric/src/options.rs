@@ -15,7 +15,8 @@ pub struct Options {
 }
 
 impl Options {
-    /// The library of [`Library::load`], with its best provider: verbs, then tcp, then sockets.
+    /// The library of [`Library::load`], with its best provider: the first of
+    /// [`Library::providers`].
     pub fn new() -> Self {
         Self::default()
     }
@@ -26,7 +27,10 @@ impl Options {
         Self { library: Some(library), ..self }
     }
 
-    /// Uses this provider, such as `verbs` or `tcp`, and never another in its place.
+    /// Uses this provider, such as `verbs`, `tcp` or `shm`, and never another in its place.
+    ///
+    /// Its connected endpoints are used if it has any, and its connectionless ones otherwise.
+    /// Append `:rdm`, as in `tcp:rdm`, to use only the latter.
     #[must_use]
     pub fn provider(self, name: impl Into<String>) -> Self {
         Self { provider: Some(name.into()), ..self }

@@ -45,12 +45,20 @@ calls! {
 
     fn fi_cq_open(domain: fid_domain, attr: *mut fi_cq_attr, cq: *mut *mut fid_cq, context: Context)
         -> c_int = ops.cq_open;
+    fn fi_av_open(domain: fid_domain, attr: *mut fi_av_attr, av: *mut *mut fid_av, context: Context)
+        -> c_int = ops.av_open;
     fn fi_endpoint(domain: fid_domain, info: *mut fi_info, ep: *mut *mut fid_ep, context: Context)
         -> c_int = ops.endpoint;
     fn fi_mr_reg(
         domain: fid_domain as fid, start: *const c_void, len: usize, access: u64, offset: u64,
         requested_key: u64, flags: u64, mr: *mut *mut fid_mr, context: Context
     ) -> c_int = mr.reg;
+
+    fn fi_av_insert(
+        av: fid_av, names: *const c_void, count: usize, addresses: *mut fi_addr_t, flags: u64,
+        context: Context
+    ) -> c_int = ops.insert;
+    fn fi_av_remove(av: fid_av, addresses: *mut fi_addr_t, count: usize, flags: u64) -> c_int = ops.remove;
 
     fn fi_eq_read(eq: fid_eq, event: *mut u32, entry: *mut c_void, len: usize, flags: u64)
         -> isize = ops.read;
@@ -62,6 +70,8 @@ calls! {
     fn fi_reject(pep: fid_pep, handle: fid_t, data: *const c_void, len: usize) -> c_int = cm.reject;
     fn fi_pep_getname(pep: fid_pep as fid, address: *mut c_void, len: *mut usize) -> c_int = cm.getname;
 
+    fn fi_getname(ep: fid_ep as fid, name: *mut c_void, len: *mut usize) -> c_int = cm.getname;
+    fn fi_setname(ep: fid_ep as fid, name: *mut c_void, len: usize) -> c_int = cm.setname;
     fn fi_connect(ep: fid_ep, address: *const c_void, data: *const c_void, len: usize)
         -> c_int = cm.connect;
     fn fi_accept(ep: fid_ep, data: *const c_void, len: usize) -> c_int = cm.accept;

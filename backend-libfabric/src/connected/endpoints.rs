@@ -6,8 +6,9 @@ use std::sync::Arc;
 use evfab_api::provider::{ControlEvent, errno};
 use evfab_api::{Call, HandleId, RawError, Step};
 
-use super::{Family, LibfabricProvider, resolve};
+use super::{Connected, Family};
 use crate::ffi::{Endpoint, Info, Query, RawEvent};
+use crate::os::resolve;
 
 /// What the provider has for one channel.
 #[derive(Default)]
@@ -46,7 +47,7 @@ fn source_towards(peer: SocketAddr) -> std::io::Result<IpAddr> {
     Ok(socket.local_addr()?.ip())
 }
 
-impl LibfabricProvider {
+impl Connected {
     fn slot(&mut self, channel: HandleId) -> &mut Slot {
         if self.slots.len() <= channel.index() {
             self.slots.resize_with(channel.index() + 1, Slot::default);
@@ -133,7 +134,7 @@ impl LibfabricProvider {
                         domain: Some(&domain),
                         source,
                         destination,
-                        depth: 0,
+                        ..Query::default()
                     };
                     let route = api.query(&query).and_then(|offers| {
                         let ours = offers

@@ -11,13 +11,13 @@ use evfab_api::{
     Access, Address, Call, HandleId, Memory, RawError, SetupError, Time, TransportInfo,
 };
 
-use super::{Family, LibfabricProvider};
+use super::{Connected, Family};
 use crate::ffi::{Context, Endpoint, MemoryRegion, RawCompletion};
 
 /// Odd, so that adding it visits every key before it repeats one.
 const KEY_STEP: u64 = 0x9e37_79b9_7f4a_7c15;
 
-impl LibfabricProvider {
+impl Connected {
     #[inline]
     fn endpoint(&self, channel: HandleId, call: Call) -> Result<&Endpoint, RawError> {
         let slot = self.slots.get(channel.index()).filter(|slot| slot.connected);
@@ -59,7 +59,7 @@ impl LibfabricProvider {
 // connected and so took no operation. Remote access obeys each region's rights, because remote
 // rights are refused while a cache is on; the providers that finish an RMA after deregistration
 // declare that quirk.
-unsafe impl Provider for LibfabricProvider {
+unsafe impl Provider for Connected {
     fn info(&self) -> TransportInfo {
         self.info.clone()
     }

@@ -7,12 +7,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use evfab_api::provider::{ControlEvent, errno};
-use evfab_api::{Address, Call, Error, ErrorKind, HandleId, RawError, SetupError, Step};
+use evfab_api::{Address, Call, HandleId, RawError, SetupError, Step};
 
-use super::open::{os_error, watch};
-use super::{Family, LibfabricProvider, resolve};
+use super::{Connected, Family};
 use crate::ffi::{Endpoint, PassiveEndpoint, RawEvent, RawRequest};
 use crate::host;
+use crate::os::{listening_address, os_error, watch};
 
 /// Bounds the clearing up of a listener that strangers keep connecting to.
 const CLOSING_ROUNDS: usize = 4096;
@@ -67,20 +67,13 @@ fn await_rejections(listener: SocketAddr) {
     }
 }
 
-impl LibfabricProvider {
+impl Connected {
     pub(super) fn start_listener(
         &mut self,
         id: HandleId,
         address: &Address,
     ) -> Result<SocketAddr, SetupError> {
-        let found = match address.host_name() {
-            Some(host) => resolve(host, address.port(), Step::Listen)?.first().copied(),
-            None => address.socket_addr(),
-        };
-        let mut address = found.ok_or(Error::new(ErrorKind::Unresolved, Step::Listen))?;
-        if let Some(source) = self.source.filter(|_| address.ip().is_unspecified()) {
-            address.set_ip(source);
-        }
+        let address = listening_address(address, self.source)?;
         self.bind(id, address).map_err(|raw| {
             // sockets gives EINVAL whatever went wrong, so the kernel is asked for the reason.
             let hidden = self.family == Family::Sockets && raw.err == errno::EINVAL;

@@ -9,8 +9,7 @@ mod listeners;
 mod open;
 
 use std::collections::HashMap;
-use std::fmt;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -26,9 +25,7 @@ use crate::Library;
 use crate::ffi::{Completions, EventQueue, MemoryRegion, ObjectId};
 use crate::offload::Offload;
 
-/// The [`Provider`](evfab_api::provider::Provider) over libfabric, from
-/// [`Options::open_provider`](crate::Options::open_provider).
-pub struct LibfabricProvider {
+pub(crate) struct Connected {
     /// By the index of their channels. Endpoints come first, as they must close first.
     slots: Vec<Slot>,
     channel_of: HashMap<ObjectId, HandleId>,
@@ -57,7 +54,7 @@ pub struct LibfabricProvider {
     last_serial: u64,
 }
 
-impl LibfabricProvider {
+impl Connected {
     /// Whether the queues' descriptors are watched.
     fn wakes(&self) -> bool {
         self.info.capabilities.contains(Capabilities::PROVIDER_WAKES)
@@ -66,30 +63,5 @@ impl LibfabricProvider {
     fn next_serial(&mut self) -> u64 {
         self.last_serial += 1;
         self.last_serial
-    }
-}
-
-/// Looks a host name up. This blocks.
-fn resolve(
-    host: &str,
-    port: u16,
-    step: evfab_api::Step,
-) -> Result<Vec<SocketAddr>, evfab_api::SetupError> {
-    use std::net::ToSocketAddrs;
-
-    let mut addresses: Vec<_> =
-        (host, port).to_socket_addrs().map(Iterator::collect).map_err(|error| {
-            evfab_api::Error::new(evfab_api::ErrorKind::Unresolved, step)
-                .explain(format!("{host}: {error}"))
-        })?;
-    // Listeners take the first address, so both ends must agree on the order.
-    addresses.sort_by_key(SocketAddr::is_ipv6);
-    addresses.dedup();
-    Ok(addresses)
-}
-
-impl fmt::Debug for LibfabricProvider {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "LibfabricProvider({})", self.info)
     }
 }

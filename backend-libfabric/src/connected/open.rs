@@ -2,20 +2,18 @@
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr};
-use std::os::fd::BorrowedFd;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use evfab_api::provider::{OsSleeper, Sleeper, errno};
-use evfab_api::{
-    Call, Capabilities, Limits, RawError, SetupError, TransportInfo, TransportOptions,
-};
+use evfab_api::{Capabilities, Limits, RawError, SetupError, TransportInfo, TransportOptions};
 use slab::Slab;
 
-use super::{Contexts, Family, LibfabricProvider};
+use super::{Connected, Contexts, Family};
 use crate::discovery::open_failed;
 use crate::ffi::{Completions, Domain, EventQueue, Fabric, Info, MemoryRegion, PassiveEndpoint};
 use crate::offload::Offload;
+use crate::os::{os_error, random, watch};
 use crate::{Library, Options};
 
 /// What the engine may have in a send queue beyond its depth: injected messages and a fence.
@@ -26,14 +24,6 @@ const GROWING_QUEUE_SIZE: usize = 4096;
 const PLANNED_CHANNELS: usize = 1024;
 const MAX_CHANNELS: usize = 1 << 16;
 const SMALLEST_QUEUE: usize = 1023;
-
-pub(super) fn os_error(error: &std::io::Error) -> RawError {
-    RawError::of_call(Call::Control, error.raw_os_error().unwrap_or(errno::EIO))
-}
-
-pub(super) fn watch(sleeper: &OsSleeper, fd: BorrowedFd<'_>) -> Result<usize, RawError> {
-    sleeper.watch(fd).map_err(|error| os_error(&error))
-}
 
 fn endpoint_limits(offer: &Info, family: Family, wanted: &TransportOptions) -> Limits {
     let (sizes, mut limits) = (offer.sizes(), Limits::default());
@@ -76,17 +66,22 @@ fn fixed_queue_size(
     }
 }
 
-impl LibfabricProvider {
-    pub(crate) fn open(library: Library, options: &Options) -> Result<Self, SetupError> {
-        let wanted = &options.transport;
-        let depth = wanted.send_depth.saturating_add(SEND_QUEUE_SPARE).max(wanted.receive_depth);
-        let mut provider = Self::open_offer(library, library.choose(options, depth)?, options)
-            .map_err(open_failed)?;
+impl Connected {
+    /// How deep an endpoint's queues should be.
+    pub(crate) fn depth_for(wanted: &TransportOptions) -> usize {
+        wanted.send_depth.saturating_add(SEND_QUEUE_SPARE).max(wanted.receive_depth)
+    }
+
+    pub(crate) fn open(
+        library: Library,
+        offer: Info,
+        options: &Options,
+    ) -> Result<Self, SetupError> {
+        let mut provider = Self::open_offer(library, offer, options).map_err(open_failed)?;
         if provider.completions.domain.fabric.info.needs_contexts() {
             let limits = provider.info.limits;
             provider.contexts = Some(Contexts::new(limits.in_flight + 3 * limits.channels)?);
         }
-        tracing::debug!(transport = %provider.info, %library, "opened");
         Ok(provider)
     }
 
@@ -147,7 +142,7 @@ impl LibfabricProvider {
             source,
             depths,
             rights_are_void,
-            last_key: std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0),
+            last_key: random(),
             last_serial: 0,
         })
     }

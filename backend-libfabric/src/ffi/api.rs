@@ -13,6 +13,7 @@ use super::{Info, guarded};
 
 /// The version of libfabric's behaviour that evfab asks for, from every release alike.
 const API_VERSION: u32 = fi_version(1, 15);
+const MR_MODES: u64 = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
 
 pub(crate) struct Api(pub(super) VTable);
 
@@ -20,6 +21,8 @@ pub(crate) struct Api(pub(super) VTable);
 #[derive(Default)]
 pub(crate) struct Query<'a> {
     pub(crate) provider: &'a str,
+    /// `FI_EP_RDM` in place of `FI_EP_MSG`.
+    pub(crate) connectionless: bool,
     pub(crate) domain: Option<&'a str>,
     pub(crate) source: Option<SocketAddr>,
     pub(crate) destination: Option<SocketAddr>,
@@ -69,7 +72,7 @@ impl Api {
         self.0.file()
     }
 
-    /// The offers for connected endpoints. This may block, and any thread may call it.
+    /// The offers that fit. This may block, and any thread may call it.
     pub(crate) fn query(&'static self, query: &Query<'_>) -> Result<Vec<Info>, RawError> {
         let provider = c_string(query.provider)?;
         let domain = query.domain.map(c_string).transpose()?;
@@ -81,17 +84,24 @@ impl Api {
         // and are taken out again before libfabric frees the hints.
         let outcome = unsafe {
             let hints = &mut *hints_ptr;
-            hints.caps = FI_MSG | FI_RMA;
-            hints.mode = FI_CONTEXT | FI_CONTEXT2 | FI_RX_CQ_DATA;
-            (*hints.ep_attr).type_ = FI_EP_MSG;
             (*hints.tx_attr).msg_order = FI_ORDER_SAS;
             (*hints.rx_attr).msg_order = FI_ORDER_SAS;
             let (domain_attr, fabric_attr) = (hints.domain_attr, hints.fabric_attr);
             (*domain_attr).threading = FI_THREAD_DOMAIN;
             (*domain_attr).data_progress = FI_PROGRESS_MANUAL;
-            (*domain_attr).cq_data_size = size_of::<u32>();
-            (*domain_attr).mr_mode =
-                (FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY) as _;
+            if query.connectionless {
+                (*hints.ep_attr).type_ = FI_EP_RDM;
+                hints.caps = FI_MSG;
+                hints.mode = FI_CONTEXT | FI_CONTEXT2 | FI_MSG_PREFIX;
+                (*domain_attr).resource_mgmt = FI_RM_ENABLED;
+                (*domain_attr).mr_mode = (MR_MODES | FI_MR_ENDPOINT) as _;
+            } else {
+                (*hints.ep_attr).type_ = FI_EP_MSG;
+                hints.caps = FI_MSG | FI_RMA;
+                hints.mode = FI_CONTEXT | FI_CONTEXT2 | FI_RX_CQ_DATA;
+                (*domain_attr).cq_data_size = size_of::<u32>();
+                (*domain_attr).mr_mode = MR_MODES as _;
+            }
             (*domain_attr).name = pointer(domain.as_deref());
             (*fabric_attr).prov_name = pointer(Some(&provider));
             let outcome = guarded(Call::GetInfo, || {

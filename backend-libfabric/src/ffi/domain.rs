@@ -52,7 +52,7 @@ impl Domain {
 }
 
 pub(crate) struct MemoryRegion {
-    object: Object<fid_mr>,
+    pub(super) object: Object<fid_mr>,
     _domain: Arc<Domain>,
 }
 

@@ -26,7 +26,7 @@ impl Context {
     }
 
     #[inline]
-    fn raw(self) -> *mut c_void {
+    pub(super) fn raw(self) -> *mut c_void {
         ptr::with_exposed_provenance_mut(self.0)
     }
 }
@@ -168,8 +168,8 @@ impl Endpoint {
         unsafe {
             self.object.bind(&self.events.object, 0)?;
             self.object.bind(&self.completions.object, FI_SEND | FI_RECV)?;
-            guarded(Call::Enable, || fi_control(self.object.fid(), FI_ENABLE as _, ptr::null_mut()))
         }
+        self.object.enable()
     }
 
     pub(crate) fn connect(&self, peer: SocketAddr, data: &[u8]) -> Result<(), RawError> {

@@ -30,6 +30,8 @@ pub(crate) struct Sizes {
     pub(crate) receive_depth: usize,
     pub(crate) parts: usize,
     pub(crate) key_bytes: usize,
+    /// Bytes that the provider wants for itself before each message.
+    pub(crate) prefix: usize,
 }
 
 /// # Safety
@@ -101,6 +103,11 @@ impl Info {
         unsafe { self.raw.as_ref() }
     }
 
+    pub(crate) fn try_clone(&self) -> Result<Self, RawError> {
+        // SAFETY: `self` is valid.
+        unsafe { Self::duplicate(self.api, self.as_ptr()) }
+    }
+
     /// A copy with these addresses. libfabric copies them too, so it never frees memory of ours.
     pub(crate) fn with_addresses(
         &self,
@@ -111,8 +118,7 @@ impl Info {
             Some(address) => (address.as_ptr().cast_mut().cast(), address.len() as usize),
             None => (ptr::null_mut(), 0),
         };
-        // SAFETY: `self` is valid.
-        let copy = unsafe { Self::duplicate(self.api, self.as_ptr()) }?;
+        let copy = self.try_clone()?;
         let original = *copy.fields();
         let mut changed = original;
         if let Some(address) = source.or(destination) {
@@ -154,6 +160,7 @@ impl Info {
     pub(crate) fn source(&self) -> Option<SocketAddr> {
         // SAFETY: `self` owns the address, which has this length.
         unsafe { socket_addr(self.fields().src_addr, self.fields().src_addrlen) }
+            .filter(|_| self.uses_ip())
     }
 
     pub(crate) fn destination(&self) -> Option<SocketAddr> {
@@ -180,6 +187,7 @@ impl Info {
             receive_depth: rx.size,
             parts: tx.iov_limit.min(rx.iov_limit),
             key_bytes: domain.mr_key_size,
+            prefix: if self.mode() & FI_MSG_PREFIX != 0 { endpoint.msg_prefix_size } else { 0 },
         }
     }
 
@@ -196,6 +204,26 @@ impl Info {
     /// Whether a write's notification uses up a receive.
     pub(crate) fn notifications_use_receives(&self) -> bool {
         self.mode() & FI_RX_CQ_DATA != 0
+    }
+
+    pub(crate) fn is_connectionless(&self) -> bool {
+        self.attributes().2.type_ == FI_EP_RDM
+    }
+
+    /// The provider's wire protocol, and its version.
+    pub(crate) fn protocol(&self) -> (u32, u32) {
+        let endpoint = self.attributes().2;
+        (endpoint.protocol, endpoint.protocol_version)
+    }
+
+    /// Whether the buffers of sends and receives must be registered.
+    pub(super) fn needs_local_regions(&self) -> bool {
+        self.attributes().3.mr_mode as u64 & FI_MR_LOCAL != 0
+    }
+
+    /// Whether a region works only once it is bound to an endpoint and enabled.
+    pub(super) fn binds_regions(&self) -> bool {
+        self.attributes().3.mr_mode as u64 & FI_MR_ENDPOINT != 0
     }
 
     /// Whether peers name memory by its virtual address, and not by offset.

@@ -3,23 +3,28 @@
 //!
 //! The domain is opened with `FI_THREAD_DOMAIN`, so its objects are used by one thread at a time.
 //! They belong to a provider, which is not `Send`. The one exception is `Endpoint::connect` on
-//! the sockets provider, which locks every object whatever was asked for.
+//! the sockets provider, which locks every object whatever was asked for. A `Station` may be
+//! dropped by another thread, but only once its own has let go of it and of its whole domain.
 
 mod api;
 mod domain;
 mod endpoint;
 mod event_queue;
+mod frames;
 mod info;
 mod listener;
 mod object;
+mod station;
 
 pub(crate) use api::{Api, Query};
 pub(crate) use domain::{Completions, Domain, Fabric, MemoryRegion, RawCompletion};
 pub(crate) use endpoint::{Context, Endpoint};
 pub(crate) use event_queue::{EventQueue, RawEvent};
+pub(crate) use frames::{Arrival, Frames, Posted};
 pub(crate) use info::Info;
 pub(crate) use listener::{PassiveEndpoint, RawRequest};
 pub(crate) use object::ObjectId;
+pub(crate) use station::{Destination, MAX_NAME, Station};
 
 use evfab_api::provider::errno;
 use evfab_api::{Call, RawError};

@@ -59,6 +59,12 @@ impl<T> Object<T> {
         guarded(Call::Bind, || unsafe { fi_bind(self.fid(), other.fid(), flags) })
     }
 
+    /// For an endpoint or a region, once it is bound to all that it needs.
+    pub(super) fn enable(&self) -> Result<(), RawError> {
+        // SAFETY: the object is open, and the command takes no argument.
+        guarded(Call::Enable, || unsafe { fi_control(self.fid(), FI_ENABLE as _, ptr::null_mut()) })
+    }
+
     /// The descriptor of a queue that was opened with `FI_WAIT_FD`.
     pub(super) fn wait_fd(&self) -> Result<BorrowedFd<'_>, RawError> {
         let mut fd: c_int = -1;

@@ -143,6 +143,12 @@ causes! {
         "Usually it was longer than the peer's receive buffer";
     REMOTE_ACCESS: lasting RemoteAccess, "the peer refused the key, the range or the right",
         "Check that its region is still registered, and with that right";
+    PEER_TRESPASSED: lasting RemoteAccess, "the peer used a wrong key, range or right here",
+        "Deregister a region only once its peers have finished with it";
+    BROKEN_PROTOCOL: lasting Provider, "the peer broke evfab's protocol for connectionless fabrics",
+        "Check the peer's program and the fabric for corruption";
+    LOST_IN_FABRIC: passing Provider, "the provider lost a message without a word",
+        "Connect anew, and check the link";
 
     // Connecting and listening.
     NO_LISTENER: passing Refused, "connection refused, nothing listens at that address",
@@ -168,6 +174,10 @@ causes! {
         "Check that it runs the same provider";
     NOT_A_PEER: lasting Refused, "what listens there does not speak this provider's protocol",
         "Check the port, and that both ends use the same provider";
+    OTHER_FABRIC: lasting Refused, "the peer runs another provider, or a version that does not match",
+        "Use the same backend, libfabric and evfab on both ends";
+    MEMORY_NOT_SHARED: passing Unreachable, "the peer's shared memory is not in this /dev/shm",
+        "shm joins only processes of one user on one host; use tcp otherwise";
     UNREACHABLE: passing Unreachable, "there is no route to that host on this fabric",
         "Check the address, the cable and the port's state";
     UNRESOLVED: passing Unresolved, "the host name has no address",

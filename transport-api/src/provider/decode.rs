@@ -24,8 +24,11 @@ pub mod errno {
     pub const ENOSYS: i32 = 38;
     pub const ENOMSG: i32 = 42;
     pub const ENODATA: i32 = 61;
+    pub const ECOMM: i32 = 70;
+    pub const EPROTO: i32 = 71;
     pub const EMSGSIZE: i32 = 90;
     pub const ENOPROTOOPT: i32 = 92;
+    pub const EPROTONOSUPPORT: i32 = 93;
     pub const EAFNOSUPPORT: i32 = 97;
     pub const EADDRINUSE: i32 = 98;
     pub const EADDRNOTAVAIL: i32 = 99;
@@ -61,6 +64,9 @@ pub enum Dialect {
     /// On the event queue, the negated InfiniBand reject reason or an errno. On the completion
     /// queue, an `ibv_wc_status`.
     Verbs,
+    /// The numbers of evfab's own protocol over connectionless endpoints. With `ECONNREFUSED`,
+    /// anything but 0 marks a rejection.
+    Connectionless,
 }
 
 impl Dialect {
@@ -71,6 +77,14 @@ impl Dialect {
             (Self::Verbs, ECONNREFUSED) if queued => reject_reason(raw.prov_errno, data),
             (_, ECONNREFUSED) if !data.is_empty() => &cause::REJECTED,
             (Self::Sockets, ECONNREFUSED) if queued => &cause::REJECTED,
+            (Self::Connectionless, ECONNREFUSED) if raw.prov_errno != 0 => &cause::REJECTED,
+            (Self::Connectionless, EPROTONOSUPPORT) => &cause::OTHER_FABRIC,
+            (Self::Connectionless, EPROTO) => &cause::BROKEN_PROTOCOL,
+            (Self::Connectionless, ECOMM) => &cause::LOST_IN_FABRIC,
+            (Self::Connectionless, EACCES) if step == Step::Connected => &cause::PEER_TRESPASSED,
+            (Self::Connectionless, ENOENT) if raw.call == Some(Call::AvInsert) => {
+                &cause::MEMORY_NOT_SHARED
+            }
             (Self::Tcp, ECONNREFUSED) => &cause::NO_LISTENER_OR_REJECTED,
             // Verbs reports every failure to find the peer as a time-out.
             (Self::Verbs, ETIMEDOUT) if queued && step == Step::Connect => &cause::UNREACHABLE,
@@ -80,7 +94,11 @@ impl Dialect {
                 &cause::ADDRESS_NOT_LOCAL
             }
             (_, EADDRNOTAVAIL | EAFNOSUPPORT) if step == Step::Connect => &cause::UNREACHABLE,
-            (Self::Tcp, EIO | ECONNRESET | EPIPE) if step == Step::Connect => &cause::RESET,
+            (Self::Tcp, EIO | ECONNRESET | EPIPE) | (Self::Connectionless, ECONNRESET | EPIPE)
+                if step == Step::Connect =>
+            {
+                &cause::RESET
+            }
             (_, ENOPROTOOPT) if step == Step::Connect => &cause::NOT_A_PEER,
             (_, err) => by_errno(err),
         };
@@ -209,7 +227,7 @@ mod tests {
 
     #[test]
     fn any_numbers_decode_and_are_kept() {
-        for dialect in [Dialect::Tcp, Dialect::Sockets, Dialect::Verbs] {
+        for dialect in [Dialect::Tcp, Dialect::Sockets, Dialect::Verbs, Dialect::Connectionless] {
             for err in (1..300).chain([i32::MIN, -1, i32::MAX]) {
                 for prov_errno in [i32::MIN, -28, 0, 21, i32::MAX] {
                     let raw = RawError::new(err, prov_errno);

@@ -1,0 +1,164 @@
+//! Takes frames in order, and checks all that they say.
+
+use evfab_api::Access;
+use evfab_api::provider::{Batch, Entry, OpId};
+
+use super::{Flow, Halt, MAX_READS, WINDOW};
+use crate::connectionless::frame::{Header, Kind, Reach};
+use crate::connectionless::pull::Ranges;
+use crate::connectionless::regions::Regions;
+use crate::connectionless::spans::Spans;
+
+/// How far `new` is ahead of `old`; 0 if a later frame has overtaken it.
+#[inline]
+fn lead(new: u16, old: u16) -> u16 {
+    (new.wrapping_sub(old) as i16).max(0) as u16
+}
+
+impl Flow {
+    #[inline]
+    pub(in crate::connectionless) fn post_receive(&mut self, op: OpId, space: Spans) {
+        self.receives.push_back((op, space));
+        self.receives_posted = self.receives_posted.wrapping_add(1);
+    }
+
+    /// Takes any frame but a probe or an echo.
+    #[inline(always)]
+    pub(in crate::connectionless) fn on_frame(
+        &mut self,
+        header: Header,
+        body: &[u8],
+        regions: &Regions,
+        done: &mut Batch,
+    ) -> Result<(), Halt> {
+        self.credits = self.credits.wrapping_add(lead(header.credits, self.credits));
+        let newly = lead(header.consumed, self.acknowledged as u16);
+        self.acknowledge(self.acknowledged + u64::from(newly), done);
+        let in_turn = header.sequence == self.consumed as u16 && self.early.is_empty();
+        match header.kind {
+            Kind::Ack => Ok(()),
+            Kind::Message if in_turn => {
+                self.on_message(body, header.last, done).map(|()| self.consumed += 1)
+            }
+            _ => self.on_other(header, body, regions, done),
+        }
+    }
+
+    #[inline(never)]
+    fn on_other(
+        &mut self,
+        header: Header,
+        body: &[u8],
+        regions: &Regions,
+        done: &mut Batch,
+    ) -> Result<(), Halt> {
+        let ahead = u64::from(header.sequence.wrapping_sub(self.consumed as u16));
+        if ahead >= WINDOW {
+            return Err(Halt::BrokenProtocol);
+        }
+        if ahead > 0 {
+            let mut frame = vec![0; Header::LEN + body.len()];
+            header.write(&mut frame).copy_from_slice(body);
+            self.early.insert(self.consumed + ahead, frame);
+            return Ok(());
+        }
+        self.consume(header, body, regions, done)?;
+        while let Some(frame) = self.early.remove(&self.consumed) {
+            let (header, body) = Header::read(&frame).ok_or(Halt::BrokenProtocol)?;
+            self.consume(header, body, regions, done)?;
+        }
+        Ok(())
+    }
+
+    fn consume(
+        &mut self,
+        header: Header,
+        body: &[u8],
+        regions: &Regions,
+        done: &mut Batch,
+    ) -> Result<(), Halt> {
+        match header.kind {
+            Kind::Message => self.on_message(body, header.last, done)?,
+            Kind::Pull => self.on_pull(body, done)?,
+            Kind::Write => self.on_write(body, regions, done)?,
+            Kind::Read => self.on_read(body)?,
+            Kind::Data => self.on_data(body, header.last, done)?,
+            Kind::Fence => self.peer_waits = true,
+            Kind::Ack | Kind::Probe | Kind::Echo => return Err(Halt::BrokenProtocol),
+        }
+        self.consumed += 1;
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn on_message(&mut self, body: &[u8], last: bool, done: &mut Batch) -> Result<(), Halt> {
+        let (op, space) = self.receives.front().ok_or(Halt::BrokenProtocol)?;
+        let len = self.filled + body.len();
+        if len > space.len() {
+            return Err(Halt::Truncated(*op));
+        }
+        space.write_at(self.filled, body);
+        self.filled = if last { 0 } else { len };
+        if last {
+            done.push(Entry::Done { op: *op, len });
+            self.receives.pop_front();
+        }
+        Ok(())
+    }
+
+    fn on_pull(&mut self, body: &[u8], done: &mut Batch) -> Result<(), Halt> {
+        let (Some(source), Some(message), Some((op, space)), 0) =
+            (&self.source, Ranges::read(body), self.receives.front(), self.filled)
+        else {
+            return Err(Halt::BrokenProtocol);
+        };
+        if message.len() > space.len() {
+            return Err(Halt::Truncated(*op));
+        }
+        if !source.pull(&message, space) {
+            return Err(Halt::Withdrawn);
+        }
+        done.push(Entry::Done { op: *op, len: message.len() });
+        self.receives.pop_front();
+        self.peer_waits = true;
+        Ok(())
+    }
+
+    fn on_write(&mut self, body: &[u8], regions: &Regions, done: &mut Batch) -> Result<(), Halt> {
+        let (reach, data) = Reach::read(body)
+            .filter(|(reach, data)| data.len() as u64 <= reach.len)
+            .ok_or(Halt::BrokenProtocol)?;
+        let (memory, offset) =
+            regions.admit(&reach, Access::REMOTE_WRITE).ok_or(Halt::Refused(self.consumed))?;
+        memory.write_at(offset, data);
+        if data.len() as u64 == reach.len {
+            self.peer_waits = true;
+            done.extend(
+                reach.notification.map(|value| Entry::Notification { value, consumed: None }),
+            );
+        }
+        Ok(())
+    }
+
+    fn on_read(&mut self, body: &[u8]) -> Result<(), Halt> {
+        let (reach, _) = Reach::read(body)
+            .filter(|_| self.answers.len() < MAX_READS)
+            .ok_or(Halt::BrokenProtocol)?;
+        self.answers.push_back((self.consumed, reach));
+        Ok(())
+    }
+
+    fn on_data(&mut self, body: &[u8], last: bool, done: &mut Batch) -> Result<(), Halt> {
+        let len = self.read_filled + body.len();
+        let fits = |space: &Spans| if last { len == space.len() } else { len < space.len() };
+        let read =
+            self.reads.front().filter(|read| fits(&read.space)).ok_or(Halt::BrokenProtocol)?;
+        read.space.write_at(self.read_filled, body);
+        self.read_filled = if last { 0 } else { len };
+        if last {
+            done.push(Entry::Done { op: read.op, len: 0 });
+            self.reads.pop_front();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,213 @@
+//! What travels over a channel's TCP connection.
+//!
+//! A greeting is `evfR`, the version, the kind, the length of the body in two bytes, and the body.
+//! Numbers are little-endian, and each run of bytes has its length in two bytes before it.
+
+use super::frame::{Mark, read_words};
+use crate::ffi::MAX_NAME;
+
+const MAGIC: &[u8; 4] = b"evfR";
+/// Of the greetings and the frames.
+const VERSION: u8 = 1;
+const HEAD: usize = 8;
+pub(super) const MAX_DATA: usize = 256;
+const MAX_BODY: usize = 1024;
+
+/// How to reach one end of a channel over the fabric.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Card {
+    pub(super) mark: Mark,
+    pub(super) name: Vec<u8>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Greeting {
+    /// The connector opens with what it runs on.
+    Request {
+        fabric: String,
+        data: Vec<u8>,
+    },
+    /// The acceptor runs on something else.
+    Mismatch {
+        fabric: String,
+    },
+    /// The listener closed before its application saw the request.
+    Gone,
+    Reject {
+        data: Vec<u8>,
+    },
+    Accept {
+        card: Card,
+        data: Vec<u8>,
+    },
+    /// The connector has the acceptor in its address vector.
+    Join {
+        card: Card,
+    },
+    /// The fabric carried a frame each way.
+    Ready {
+        can_pull: bool,
+    },
+    /// The sender sends no more frames. It took `consumed`, and found an RMA wrong in `refused`.
+    Bye {
+        consumed: u64,
+        refused: Option<u64>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Garbled {
+    NoGreeting,
+    OtherVersion,
+}
+
+fn put_bytes(body: &mut Vec<u8>, bytes: &[u8]) {
+    body.extend((bytes.len() as u16).to_le_bytes());
+    body.extend(bytes);
+}
+
+fn put_card(body: &mut Vec<u8>, card: &Card) {
+    body.extend(card.mark.0.to_le_bytes());
+    put_bytes(body, &card.name);
+}
+
+struct Body<'a>(&'a [u8]);
+
+impl Body<'_> {
+    fn word(&mut self) -> Option<u64> {
+        let word;
+        ([word], self.0) = read_words(self.0)?;
+        Some(word)
+    }
+
+    fn bytes(&mut self, most: usize) -> Option<Vec<u8>> {
+        let (len, rest) = self.0.split_first_chunk()?;
+        let bytes;
+        (bytes, self.0) = rest.split_at_checked(u16::from_le_bytes(*len).into())?;
+        (bytes.len() <= most).then(|| bytes.to_vec())
+    }
+
+    fn text(&mut self) -> Option<String> {
+        String::from_utf8(self.bytes(MAX_NAME)?).ok()
+    }
+
+    fn card(&mut self) -> Option<Card> {
+        Some(Card { mark: Mark(self.word()?), name: self.bytes(MAX_NAME)? })
+    }
+
+    fn greeting(mut self, kind: u8) -> Option<Greeting> {
+        Some(match kind {
+            0 => Greeting::Request { fabric: self.text()?, data: self.bytes(MAX_DATA)? },
+            1 => Greeting::Mismatch { fabric: self.text()? },
+            2 => Greeting::Gone,
+            3 => Greeting::Reject { data: self.bytes(MAX_DATA)? },
+            4 => Greeting::Accept { card: self.card()?, data: self.bytes(MAX_DATA)? },
+            5 => Greeting::Join { card: self.card()? },
+            6 => Greeting::Ready { can_pull: self.word()? != 0 },
+            7 => Greeting::Bye { consumed: self.word()?, refused: self.word()?.checked_sub(1) },
+            _ => return None,
+        })
+    }
+}
+
+impl Greeting {
+    pub(super) fn to_bytes(&self) -> Vec<u8> {
+        let mut body = Vec::new();
+        let kind = match self {
+            Self::Request { fabric, data } => {
+                put_bytes(&mut body, fabric.as_bytes());
+                put_bytes(&mut body, data);
+                0
+            }
+            Self::Mismatch { fabric } => {
+                put_bytes(&mut body, fabric.as_bytes());
+                1
+            }
+            Self::Gone => 2,
+            Self::Reject { data } => {
+                put_bytes(&mut body, data);
+                3
+            }
+            Self::Accept { card, data } => {
+                put_card(&mut body, card);
+                put_bytes(&mut body, data);
+                4
+            }
+            Self::Join { card } => {
+                put_card(&mut body, card);
+                5
+            }
+            Self::Ready { can_pull } => {
+                body.extend(u64::from(*can_pull).to_le_bytes());
+                6
+            }
+            Self::Bye { consumed, refused } => {
+                body.extend(consumed.to_le_bytes());
+                body.extend(refused.map_or(0, |frame| frame + 1).to_le_bytes());
+                7
+            }
+        };
+        let mut bytes = [&MAGIC[..], &[VERSION, kind]].concat();
+        put_bytes(&mut bytes, &body);
+        bytes
+    }
+
+    /// Takes the first greeting out of `inbox`, if all of it is there.
+    pub(super) fn take(inbox: &mut Vec<u8>) -> Result<Option<Self>, Garbled> {
+        if !MAGIC.starts_with(&inbox[..inbox.len().min(MAGIC.len())]) {
+            return Err(Garbled::NoGreeting);
+        }
+        let Some((&[.., version, kind, low, high], rest)) = inbox.split_first_chunk::<HEAD>()
+        else {
+            return Ok(None);
+        };
+        let len = usize::from(u16::from_le_bytes([low, high]));
+        if version != VERSION {
+            return Err(Garbled::OtherVersion);
+        }
+        if len > MAX_BODY {
+            return Err(Garbled::NoGreeting);
+        }
+        let Some(body) = rest.get(..len) else { return Ok(None) };
+        let greeting = Body(body).greeting(kind).ok_or(Garbled::NoGreeting)?;
+        inbox.drain(..HEAD + len);
+        Ok(Some(greeting))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn greetings_are_read_back_however_they_are_cut() {
+        let card = Card { mark: Mark(7), name: vec![1; MAX_NAME] };
+        let sent = [
+            Greeting::Request { fabric: "shm".into(), data: vec![2; MAX_DATA] },
+            Greeting::Mismatch { fabric: "tcp".into() },
+            Greeting::Gone,
+            Greeting::Reject { data: Vec::new() },
+            Greeting::Accept { card: card.clone(), data: vec![3; MAX_DATA] },
+            Greeting::Join { card },
+            Greeting::Ready { can_pull: true },
+            Greeting::Bye { consumed: 9, refused: Some(0) },
+            Greeting::Bye { consumed: 0, refused: None },
+        ];
+        let (mut inbox, mut read) = (Vec::new(), Vec::new());
+        for byte in sent.iter().flat_map(Greeting::to_bytes) {
+            inbox.push(byte);
+            read.extend(Greeting::take(&mut inbox).unwrap());
+        }
+        assert_eq!(read, sent);
+    }
+
+    #[test]
+    fn what_is_no_greeting_is_refused_at_once() {
+        let take = |bytes: &[u8]| Greeting::take(&mut bytes.to_vec());
+        assert_eq!(take(b"G"), Err(Garbled::NoGreeting));
+        assert_eq!(take(b"evfR\x02\x00\x00\x00"), Err(Garbled::OtherVersion));
+        assert_eq!(take(b"evfR\x01\x00\xff\xff"), Err(Garbled::NoGreeting));
+        assert_eq!(take(b"evfR\x01\x03\x02\x00\x01\x00"), Err(Garbled::NoGreeting));
+        assert_eq!(take(b"evfR\x01\x02\x00\x00"), Ok(Some(Greeting::Gone)));
+    }
+}

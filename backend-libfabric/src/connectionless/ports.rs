@@ -1,0 +1,329 @@
+//! A transport's endpoints, and the peers in their address vectors.
+//!
+//! An endpoint opens for its first channel and closes after its last. There is usually one. A
+//! provider over IP has one for each local address in use, so that it listens on no other. shm gets
+//! a new one after 256 peers: that is its limit, and 2.6 crashes on a slot that is used twice.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use evfab_api::provider::{OsSleeper, errno};
+use evfab_api::{Call, RawError};
+use slab::Slab;
+
+use super::flow::{Halt, Wire};
+use super::frame::Mark;
+use super::shm::{self, OwnedFile};
+use crate::Library;
+use crate::ffi::{Arrival, Destination, Frames, Info, Posted, Query};
+use crate::os::watch;
+
+const SHM_PEERS: usize = 256;
+/// Frames that the provider holds for one peer, so that a stalled one leaves some for the others.
+const MAX_IN_FLIGHT: usize = 32;
+
+/// What endpoints are opened from.
+pub(super) struct Plan {
+    pub(super) library: Library,
+    pub(super) offer: Info,
+    pub(super) frame_size: usize,
+    pub(super) is_shm: bool,
+    /// Whether an endpoint takes the address of its channels' TCP connections.
+    pub(super) follows_tcp: bool,
+    /// Present if completion queues have descriptors.
+    pub(super) sleeper: Option<Rc<OsSleeper>>,
+}
+
+/// Whose frame the provider holds.
+#[derive(Clone, Copy)]
+pub(super) struct Sender {
+    peer: usize,
+    channel: Mark,
+}
+
+struct Peer {
+    name: Vec<u8>,
+    destination: Destination,
+    seats: usize,
+    in_flight: usize,
+    /// Whether the provider ever took a frame for it.
+    reached: bool,
+    _in_this_process: Option<Arc<OwnedFile>>,
+}
+
+struct Port {
+    peers: Slab<Peer>,
+    by_name: HashMap<Vec<u8>, usize>,
+    frames: Frames<Sender>,
+    name: Vec<u8>,
+    ip: Option<IpAddr>,
+    seats: usize,
+    /// Peers that it ever had, and seats that may still bring one.
+    slots_used: usize,
+    watch: Option<(Rc<OsSleeper>, usize)>,
+    file: Option<Arc<OwnedFile>>,
+}
+
+/// A channel's share in an endpoint, and then also in an entry of its address vector.
+pub(super) struct Seat {
+    port: usize,
+    peer: Option<usize>,
+}
+
+impl Seat {
+    pub(super) fn port(&self) -> usize {
+        self.port
+    }
+
+    pub(super) fn has_peer(&self) -> bool {
+        self.peer.is_some()
+    }
+}
+
+/// What a read of the completion queue means for channels.
+pub(super) enum News<'a> {
+    Frame(&'a [u8]),
+    SendFailed(Mark, RawError),
+}
+
+impl Port {
+    fn open(plan: &Plan, ip: Option<IpAddr>) -> Result<Self, RawError> {
+        let offer = match ip {
+            None => plan.offer.try_clone()?,
+            Some(ip) => {
+                let (provider, source) = (&plan.offer.provider(), Some(SocketAddr::new(ip, 0)));
+                let query = Query { provider, connectionless: true, source, ..Query::default() };
+                let mut offers = plan.library.ask(&query)?.into_iter();
+                let same = offers.find(|offer| offer.provider() == *provider);
+                same.ok_or(RawError::of_call(Call::GetInfo, errno::ENODATA))?
+            }
+        };
+        let name = plan.is_shm.then(shm::new_name);
+        let frames = Frames::open(offer, plan.frame_size, name.as_deref(), plan.sleeper.is_some())?;
+        let station = frames.station();
+        let (file, name) = (name.map(|name| shm::own(station, name)).transpose()?, station.name()?);
+        let watch = match &plan.sleeper {
+            Some(sleeper) => {
+                Some((sleeper.clone(), watch(sleeper, station.completions().wait_fd()?)?))
+            }
+            None => None,
+        };
+        let (peers, by_name) = Default::default();
+        Ok(Self { peers, by_name, frames, name, ip, seats: 0, slots_used: 0, watch, file })
+    }
+
+    fn add_peer(&mut self, name: &[u8]) -> Result<usize, RawError> {
+        let (station, is_shm) = (self.frames.station(), self.file.is_some());
+        if !is_shm && name.len() != self.name.len() {
+            return Err(RawError::of_call(Call::AvInsert, errno::EAFNOSUPPORT));
+        }
+        let _in_this_process = if is_shm { shm::find(name)? } else { None };
+        let destination = station.insert(name)?;
+        // 1.17 maps the file in that call, and does not say so if it has just gone.
+        if is_shm {
+            shm::find(name)?;
+        }
+        let name = name.to_vec();
+        self.by_name.insert(name.clone(), self.peers.vacant_key());
+        let (seats, in_flight, reached) = Default::default();
+        Ok(self.peers.insert(Peer {
+            name,
+            destination,
+            seats,
+            in_flight,
+            reached,
+            _in_this_process,
+        }))
+    }
+
+    fn remove_peer(&self, peer: Peer) {
+        if let Err(raw) = self.frames.station().remove(peer.destination) {
+            tracing::warn!(%raw, "cannot remove an address");
+            std::mem::forget(peer._in_this_process);
+        }
+    }
+
+    #[cold]
+    fn remove_unused_peers(&mut self) {
+        // On shm 1.17, the slot of a peer that never answered would not work for the next one.
+        let is_unused = |peer: &Peer| {
+            peer.seats == 0 && peer.in_flight == 0 && (peer.reached || self.file.is_none())
+        };
+        let unused = self.peers.iter().filter(|(_, peer)| is_unused(peer));
+        for key in unused.map(|(key, _)| key).collect::<Vec<_>>() {
+            let peer = self.peers.remove(key);
+            self.by_name.remove(&peer.name);
+            self.remove_peer(peer);
+        }
+    }
+}
+
+impl Drop for Port {
+    fn drop(&mut self) {
+        // shm would look into its peers' memory as it closes, which may be long after this.
+        if self.file.is_some() {
+            std::mem::take(&mut self.peers).drain().for_each(|peer| self.remove_peer(peer));
+        }
+        self.watch.iter().for_each(|(sleeper, key)| sleeper.unwatch(*key));
+    }
+}
+
+pub(super) struct Ports {
+    pub(super) plan: Plan,
+    open: Vec<Option<Port>>,
+}
+
+impl Ports {
+    pub(super) fn new(plan: Plan) -> Self {
+        let ports = Self { plan, open: Vec::new() };
+        ports.sweep();
+        ports
+    }
+
+    fn sweep(&self) {
+        if self.plan.is_shm {
+            shm::sweep();
+        }
+    }
+
+    /// One more than the highest index of an endpoint.
+    #[inline]
+    pub(super) fn count(&self) -> usize {
+        self.open.len()
+    }
+
+    #[inline]
+    fn port(&mut self, seat: &Seat) -> &mut Port {
+        self.open[seat.port].as_mut().expect("a seat keeps its port open")
+    }
+
+    /// For a channel whose TCP connection has this local address. Returns the endpoint's name too.
+    pub(super) fn take_seat(&mut self, local: IpAddr) -> Result<(Seat, Vec<u8>), RawError> {
+        let ip = self.plan.follows_tcp.then_some(local.to_canonical());
+        let fits =
+            |port: &Port| port.ip == ip && (!self.plan.is_shm || port.slots_used < SHM_PEERS);
+        let port = match self.open.iter().position(|port| port.as_ref().is_some_and(fits)) {
+            Some(index) => index,
+            None => {
+                let port = Port::open(&self.plan, ip)?;
+                let index = self.open.iter().take_while(|port| port.is_some()).count();
+                self.open.resize_with(self.open.len().max(index + 1), || None);
+                self.open[index] = Some(port);
+                index
+            }
+        };
+        let seat = Seat { port, peer: None };
+        let port = self.port(&seat);
+        port.seats += 1;
+        port.slots_used += 1;
+        Ok((seat, port.name.clone()))
+    }
+
+    /// Puts the peer of a seat into the address vector, unless it is there.
+    pub(super) fn join(&mut self, seat: &mut Seat, name: &[u8]) -> Result<(), RawError> {
+        let port = self.port(seat);
+        let known = port.by_name.get(name).copied();
+        let peer = known.map_or_else(|| port.add_peer(name), Ok)?;
+        port.slots_used -= usize::from(known.is_some());
+        port.peers[peer].seats += 1;
+        seat.peer = Some(peer);
+        Ok(())
+    }
+
+    pub(super) fn leave(&mut self, seat: Seat) {
+        let port = self.port(&seat);
+        port.seats -= 1;
+        if let Some(peer) = seat.peer {
+            port.peers[peer].seats -= 1;
+            if port.peers[peer].seats == 0 {
+                port.remove_unused_peers();
+            }
+        }
+        if port.seats == 0 {
+            self.open[seat.port] = None;
+            while self.open.pop_if(|port| port.is_none()).is_some() {}
+        }
+    }
+
+    /// A peer hung up without a word, so its process may have left a file.
+    pub(super) fn mourn(&self) {
+        self.sweep();
+    }
+
+    /// `channel` comes back if a frame fails later.
+    #[inline]
+    pub(super) fn route(&mut self, seat: &Seat, channel: Mark) -> Option<Route<'_>> {
+        let (port, key) = (self.open.get_mut(seat.port)?.as_mut()?, seat.peer?);
+        let sender = Sender { peer: key, channel };
+        Some(Route { frames: &mut port.frames, peer: port.peers.get_mut(key)?, sender })
+    }
+
+    /// Reads one endpoint's queue once, and returns whether it had anything.
+    #[inline]
+    pub(super) fn read(
+        &mut self,
+        index: usize,
+        mut take: impl FnMut(News<'_>),
+    ) -> Result<bool, RawError> {
+        let Some(Some(port)) = self.open.get_mut(index) else { return Ok(false) };
+        let mut freed_a_peer = false;
+        let found = port.frames.read(|arrival| match arrival {
+            Arrival::Received(frame) => take(News::Frame(frame)),
+            Arrival::Sent(sender, outcome) => {
+                let peer = &mut port.peers[sender.peer];
+                peer.in_flight -= 1;
+                freed_a_peer |= peer.seats == 0 && peer.in_flight == 0;
+                outcome
+                    .err()
+                    .into_iter()
+                    .for_each(|raw| take(News::SendFailed(sender.channel, raw)));
+            }
+        });
+        if freed_a_peer {
+            port.remove_unused_peers();
+        }
+        found
+    }
+
+    /// Whether it is safe to sleep on the queues.
+    pub(super) fn try_wait(&mut self) -> bool {
+        self.open.iter_mut().flatten().all(|port| {
+            port.frames.post_receives().is_ok()
+                && (port.watch.is_none()
+                    || port.frames.station().completions().try_wait(std::iter::empty()))
+        })
+    }
+}
+
+impl Drop for Ports {
+    fn drop(&mut self) {
+        self.open.clear();
+        self.sweep();
+    }
+}
+
+pub(super) struct Route<'a> {
+    frames: &'a mut Frames<Sender>,
+    peer: &'a mut Peer,
+    sender: Sender,
+}
+
+impl Wire for Route<'_> {
+    #[inline(always)]
+    fn transmit(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> Result<(), Halt> {
+        if self.peer.in_flight == MAX_IN_FLIGHT && !self.frames.is_injected(len) {
+            return Err(Halt::Busy);
+        }
+        match self.frames.send(&self.peer.destination, len, self.sender, fill) {
+            Ok(posted) => {
+                self.peer.in_flight += usize::from(posted == Posted::InFlight);
+                self.peer.reached = true;
+                Ok(())
+            }
+            Err(raw) if raw.err == errno::EAGAIN => Err(Halt::Busy),
+            Err(raw) => Err(Halt::Fabric(raw)),
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! Moves frames in both directions, and looks after what takes time.
+
+use std::time::Duration;
+
+use evfab_api::provider::{Batch, ControlEvent, OsSleeper, Polled, errno};
+use evfab_api::{RawError, Time};
+
+use super::Connectionless;
+use super::flow::Halt;
+use super::frame::Kind;
+use super::lines::Ready;
+use super::links::{Link, Stage};
+use super::ports::Route;
+use super::pull::Lease;
+
+/// A provider may lose a probe to a connection that it still has with an earlier process.
+const PROBE_AGAIN: Duration = Duration::from_millis(250);
+/// How long later frames wait for one that is missing.
+const LONGEST_GAP: Duration = Duration::from_secs(10);
+/// Reads after which a queue counts as drained. Windows keep it from filling for ever.
+const DRAINING_READS: usize = 4096;
+
+fn send_probe(link: &mut Link, route: &mut Route<'_>) -> Result<(), Halt> {
+    let kind = if link.stage == Stage::Probing { Kind::Probe } else { Kind::Echo };
+    let len = link.flow.lease.as_ref().map_or(0, |_| Lease::LEN);
+    link.flow.transmit(route, (kind, link.flow.source.is_some()), len, |flow, body| {
+        flow.lease.iter().for_each(|lease| lease.write(body));
+    })?;
+    link.owes_probe = false;
+    Ok(())
+}
+
+impl Connectionless {
+    #[inline]
+    pub(super) fn poll(&mut self, batch: &mut Batch) -> Polled {
+        if !self.links.failed.is_empty() {
+            return self.report_failure(batch);
+        }
+        let mut busy = !self.links.due.is_empty() && self.pump_due();
+        for port in 0..self.ports.count() {
+            match self.ports.read(port, |news| self.links.on_news(news)) {
+                Ok(found) => busy |= found,
+                Err(raw) => return Polled::Broken(raw),
+            }
+        }
+        if self.links.urgent {
+            self.pump_due();
+        }
+        if self.links.done.is_empty() {
+            return if busy { Polled::Entries } else { Polled::Empty };
+        }
+        self.hand_over(batch)
+    }
+
+    #[inline]
+    fn hand_over(&mut self, batch: &mut Batch) -> Polled {
+        if batch.is_empty() {
+            std::mem::swap(batch, &mut self.links.done);
+        } else {
+            batch.append(&mut self.links.done);
+        }
+        Polled::Entries
+    }
+
+    /// What completed before a failure comes first.
+    #[cold]
+    fn report_failure(&mut self, batch: &mut Batch) -> Polled {
+        match self.links.failed.pop_front_if(|_| self.links.done.is_empty()) {
+            Some((op, raw)) => Polled::Failed(op, raw),
+            None => self.hand_over(batch),
+        }
+    }
+
+    /// Takes in all that has reached an endpoint. A failure is left for the next poll to find.
+    pub(super) fn drain(&mut self, port: usize) {
+        for _ in 0..DRAINING_READS {
+            if self.ports.read(port, |news| self.links.on_news(news)) != Ok(true) {
+                return;
+            }
+        }
+    }
+
+    /// Returns whether a link got further. Those that find the provider busy stay due.
+    #[inline(never)]
+    fn pump_due(&mut self) -> bool {
+        self.links.urgent = false;
+        let (count, mut moved) = (self.links.due.len(), false);
+        for position in 0..count {
+            let index = self.links.due[position];
+            if let Some(link) = self.links.get(index).filter(|link| link.due) {
+                link.due = false;
+                moved |= self.pump(index);
+            }
+        }
+        self.links.due.drain(..count);
+        moved
+    }
+
+    /// Sends what a link may, and returns whether that was any of its data.
+    pub(super) fn pump(&mut self, index: usize) -> bool {
+        let Some(Some(link)) = self.links.all.get_mut(index) else { return false };
+        let route = link.seat.as_ref().and_then(|seat| self.ports.route(seat, link.mark));
+        let Some(mut route) = route else { return false };
+        let before = link.flow.sent();
+        let outcome = match link.stage {
+            Stage::Probing | Stage::Joined(_) if link.owes_probe => send_probe(link, &mut route),
+            Stage::Open | Stage::Joined(_) => {
+                link.flow.pump(&mut route, &self.links.regions, &mut self.links.done)
+            }
+            Stage::Echoed => {
+                self.say_ready(index);
+                return true;
+            }
+            _ => Ok(()),
+        };
+        let moved = link.flow.sent() != before;
+        outcome.err().into_iter().for_each(|halt| self.links.halt(index, halt));
+        moved
+    }
+
+    pub(super) fn next_event(&mut self) -> Option<ControlEvent> {
+        if self.links.events.is_empty() {
+            // The system call would show in a busy loop on shm, so it waits for the clock's next
+            // tick unless a handshake is under way.
+            let now = OsSleeper::coarse_now();
+            if self.lines_read != Some(now) || !self.links.watched.is_empty() {
+                self.lines_read = Some(now);
+                self.links.events.extend(std::iter::from_fn(|| self.lookups.next_result()));
+                self.read_lines(now);
+                self.look_at_watched(now);
+            }
+        }
+        self.links.events.pop_front()
+    }
+
+    fn read_lines(&mut self, now: Time) {
+        for ready in self.lines.ready() {
+            self.lines_read = None;
+            match ready {
+                Ready::Listener(key) => self.pick_up(key, now),
+                Ready::Line(key) => self.on_line(key),
+            }
+        }
+    }
+
+    fn look_at_watched(&mut self, now: Time) {
+        let mut watched = std::mem::take(&mut self.links.watched);
+        watched.retain(|id| {
+            let link = self.links.all[id.index()].as_mut().filter(|link| link.id == *id);
+            let Some(link) = link.filter(|link| link.stage != Stage::Ended) else { return false };
+            let awaited = match (&link.stage, link.flow.gap()) {
+                (Stage::Open, None) => return false,
+                (Stage::Open, Some(frame)) => frame,
+                (Stage::Probing, _) => u64::MAX,
+                _ => return true,
+            };
+            let same = link.waiting.filter(|(_, earlier)| *earlier == awaited);
+            let (since, _) = *link.waiting.insert(same.unwrap_or((now, awaited)));
+            if link.stage == Stage::Probing && now - since >= PROBE_AGAIN {
+                (link.waiting, link.owes_probe) = (None, true);
+                link.make_due(&mut self.links.due);
+            } else if now - since >= LONGEST_GAP {
+                self.links.fail(id.index(), RawError::new(errno::ECOMM, 0));
+            }
+            true
+        });
+        self.links.watched = watched;
+    }
+
+    pub(super) fn may_sleep(&mut self) -> bool {
+        self.lines_read = None;
+        let links = &self.links;
+        // The other steps of a handshake are woken by their line or by the fabric.
+        let needs_clock = |index: usize| {
+            let link = links.all[index].as_ref();
+            link.is_some_and(|link| matches!(link.stage, Stage::Probing | Stage::Open))
+        };
+        links.due.is_empty()
+            && links.done.is_empty()
+            && links.failed.is_empty()
+            && links.events.is_empty()
+            && !links.watched.iter().any(|id| needs_clock(id.index()))
+            && !self.lookups.has_results()
+            && self.ports.try_wait()
+    }
+}

@@ -1,0 +1,97 @@
+//! The user's memory, which is copied to and from frames.
+
+use std::ops::Range;
+
+use evfab_api::Parts;
+use evfab_api::provider::Segment;
+
+/// Pieces of memory that count as one run of bytes, and that may be accessed while this exists.
+pub(super) struct Spans {
+    starts: [*mut u8; Parts::MAX],
+    lens: [usize; Parts::MAX],
+    len: usize,
+}
+
+impl Spans {
+    pub(super) const EMPTY: Self =
+        Self { starts: [std::ptr::null_mut(); Parts::MAX], lens: [0; Parts::MAX], len: 0 };
+
+    /// # Safety
+    ///
+    /// The segments stay readable for as long as the value is used. If it is ever written to, they
+    /// are writable, and no Rust reference to them is in use.
+    #[inline]
+    pub(super) unsafe fn new(segments: &[Segment]) -> Self {
+        assert!(segments.len() <= Parts::MAX);
+        let mut spans = Self::EMPTY;
+        for (place, segment) in segments.iter().enumerate() {
+            (spans.starts[place], spans.lens[place]) = (segment.start, segment.len);
+            spans.len += segment.len;
+        }
+        spans
+    }
+
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The pieces of memory that hold the bytes in `range`, as far as there are any.
+    pub(super) fn pieces(&self, range: Range<usize>) -> impl Iterator<Item = (*mut u8, usize)> {
+        let mut end = 0;
+        self.starts.into_iter().zip(self.lens).filter_map(move |(start, len)| {
+            let begin = end;
+            end += len;
+            let (from, to) = (range.start.max(begin), range.end.min(end));
+            (from < to).then(|| (start.wrapping_add(from - begin), to - from))
+        })
+    }
+
+    /// Fills `frame` from `offset` on.
+    #[inline]
+    pub(super) fn read_at(&self, offset: usize, frame: &mut [u8]) {
+        let space = frame.as_mut_ptr();
+        // SAFETY: `visit` stays within the spans and within the length of the frame.
+        self.visit(offset, frame.len(), |at, piece, len| unsafe {
+            copy(piece, space.add(at), len)
+        });
+    }
+
+    #[inline]
+    pub(super) fn write_at(&self, offset: usize, bytes: &[u8]) {
+        let from = bytes.as_ptr();
+        // SAFETY: as above, and whoever made the spans vouched for writing.
+        self.visit(offset, bytes.len(), |at, piece, len| unsafe { copy(from.add(at), piece, len) });
+    }
+
+    /// Calls `each` for the pieces of `len` bytes at `offset`, with how many bytes came before.
+    #[inline]
+    fn visit(&self, offset: usize, len: usize, each: impl Fn(usize, *mut u8, usize)) {
+        let end = offset.saturating_add(len);
+        if end > self.lens[0] {
+            self.pieces(offset..end).fold(0, |done, (piece, len)| {
+                each(done, piece, len);
+                done + len
+            });
+        } else if len > 0 {
+            each(0, self.starts[0].wrapping_add(offset), len);
+        }
+    }
+}
+
+/// Shared memory may change on another thread, which rules out `ptr::copy`. So the copy is left to
+/// foreign code that the compiler cannot see into, as it is in libfabric's software providers.
+///
+/// # Safety
+///
+/// `len` bytes are readable at `from` and writable at `to`, and the two do not overlap.
+#[inline]
+unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    static MEMCPY: unsafe extern "C" fn(
+        *mut libc::c_void,
+        *const libc::c_void,
+        usize,
+    ) -> *mut libc::c_void = libc::memcpy;
+    // SAFETY: the static is valid to read, and the caller vouches for the ranges.
+    unsafe { (&raw const MEMCPY).read_volatile()(to.cast(), from.cast(), len) };
+}

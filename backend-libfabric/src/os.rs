@@ -1,0 +1,49 @@
+//! What both kinds of provider need from the operating system.
+
+use std::hash::{BuildHasher, RandomState};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::os::fd::BorrowedFd;
+
+use evfab_api::provider::{OsSleeper, errno};
+use evfab_api::{Address, Call, Error, ErrorKind, RawError, SetupError, Step};
+
+pub(crate) fn os_error(error: &std::io::Error) -> RawError {
+    RawError::of_call(Call::Control, error.raw_os_error().unwrap_or(errno::EIO))
+}
+
+pub(crate) fn watch(sleeper: &OsSleeper, fd: BorrowedFd<'_>) -> Result<usize, RawError> {
+    sleeper.watch(fd).map_err(|error| os_error(&error))
+}
+
+/// A number that differs from call to call and from process to process.
+pub(crate) fn random() -> u64 {
+    RandomState::new().hash_one(std::process::id())
+}
+
+/// Looks a host name up. This blocks.
+pub(crate) fn resolve(host: &str, port: u16, step: Step) -> Result<Vec<SocketAddr>, SetupError> {
+    let mut addresses: Vec<_> =
+        (host, port).to_socket_addrs().map(Iterator::collect).map_err(|error| {
+            Error::new(ErrorKind::Unresolved, step).explain(format!("{host}: {error}"))
+        })?;
+    // Listeners take the first address, so both ends must agree on the order.
+    addresses.sort_by_key(SocketAddr::is_ipv6);
+    addresses.dedup();
+    Ok(addresses)
+}
+
+/// Where to listen for `address`. A transport that is tied to `source` listens on nothing else.
+pub(crate) fn listening_address(
+    address: &Address,
+    source: Option<IpAddr>,
+) -> Result<SocketAddr, SetupError> {
+    let found = match address.host_name() {
+        Some(host) => resolve(host, address.port(), Step::Listen)?.first().copied(),
+        None => address.socket_addr(),
+    };
+    let mut address = found.ok_or(Error::new(ErrorKind::Unresolved, Step::Listen))?;
+    if let Some(source) = source.filter(|_| address.ip().is_unspecified()) {
+        address.set_ip(source);
+    }
+    Ok(address)
+}
