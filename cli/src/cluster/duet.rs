@@ -22,13 +22,15 @@ pub(crate) struct Duet<'a> {
     began: Instant,
     processes: [Option<RemoteProcess>; 2],
     lines: [Vec<String>; 2],
-    heard: (Sender<(usize, Heard)>, Receiver<(usize, Heard)>),
+    sender: Sender<(usize, Heard)>,
+    inbox: Receiver<(usize, Heard)>,
 }
 
 impl<'a> Duet<'a> {
     /// All of it must be done within `patience`. A side is a place in `ranks`.
     pub(crate) fn new(hub: &'a Hub, provider: &'a str, ranks: Pair, patience: Duration) -> Self {
         let (processes, lines) = Default::default();
+        let (sender, inbox) = mpsc::channel();
         Self {
             hub,
             provider,
@@ -37,12 +39,13 @@ impl<'a> Duet<'a> {
             began: Instant::now(),
             processes,
             lines,
-            heard: mpsc::channel(),
+            sender,
+            inbox,
         }
     }
 
     pub(crate) fn start(&mut self, side: usize, task: Task) {
-        let sender = self.heard.0.clone();
+        let sender = self.sender.clone();
         let deliver = move |heard| drop(sender.send((side, heard)));
         self.processes[side] = self.hub.start(self.ranks[side], self.provider, task, deliver);
     }
@@ -61,7 +64,7 @@ impl<'a> Duet<'a> {
                     return Ok(value);
                 }
             }
-            match self.heard.1.recv_timeout(LOOK_EVERY) {
+            match self.inbox.recv_timeout(LOOK_EVERY) {
                 Ok((from, Heard::Line(line))) => self.lines[from].push(line),
                 Ok((from, Heard::Ended(exit))) if exit.code != Some(0) || from == side => {
                     return Err(
@@ -78,7 +81,7 @@ impl<'a> Duet<'a> {
     }
 
     fn with_second_opinion(&self, first: String) -> String {
-        match self.heard.1.recv_timeout(TIME_FOR_SECOND_OPINION) {
+        match self.inbox.recv_timeout(TIME_FOR_SECOND_OPINION) {
             Ok((from, Heard::Ended(exit))) if exit.code != Some(0) => {
                 format!("{first}; rank {}: {exit}", self.ranks[from])
             }

@@ -15,8 +15,8 @@ pub(crate) fn rounds(ranks: &[usize]) -> Vec<Vec<Pair>> {
     (0..turning).map(round).filter(|pairs: &Vec<Pair>| !pairs.is_empty()).collect()
 }
 
-/// Pairs that cover as many of `wanted` as one round can. Partners come from `able`, from another
-/// host if possible, and `merit` is `None` for two that must not meet.
+/// Pairs that cover as many of `wanted` as one round can. Partners come from `able`, by the
+/// highest `merit`, which is `None` for two that must not meet.
 pub(crate) fn cover(
     wanted: &[usize],
     able: &[usize],
@@ -24,17 +24,22 @@ pub(crate) fn cover(
 ) -> Vec<Pair> {
     let is_wanted: std::collections::HashSet<_> = wanted.iter().collect();
     let (mut free, mut pairs) = (able.to_vec(), Vec::new());
-    for &rank in wanted {
+    let with = |one: usize, other: usize| [one.min(other), one.max(other)];
+    // A rank with little choice chooses first.
+    let choices = |rank: usize| able.iter().filter_map(|other| merit(with(rank, *other))).count();
+    let mut wanted = wanted.to_vec();
+    wanted.sort_by_cached_key(|rank| choices(*rank));
+    for rank in wanted {
         if !free.contains(&rank) {
             continue;
         }
-        let with = |other: usize| [rank.min(other), rank.max(other)];
         let partners = free.iter().rev().filter(|other| **other != rank);
-        let rated = partners
-            .filter_map(|other| Some((merit(with(*other))?, is_wanted.contains(other), *other)));
+        let rated = partners.filter_map(|other| {
+            Some((merit(with(rank, *other))?, is_wanted.contains(other), *other))
+        });
         if let Some((.., other)) = rated.max_by_key(|(merit, is_wanted, _)| (*merit, *is_wanted)) {
             free.retain(|free| ![rank, other].contains(free));
-            pairs.push(with(other));
+            pairs.push(with(rank, other));
         }
     }
     pairs
@@ -84,7 +89,7 @@ mod tests {
     fn a_cover_avoids_bad_links_prefers_other_hosts_and_borrows_a_partner() {
         let all = [0, 1, 2, 3];
         assert_eq!(cover(&all, &all, |_| Some(0)), [[0, 1], [2, 3]]);
-        assert_eq!(cover(&all, &all, |pair| (pair != [0, 1]).then_some(0)), [[0, 2], [1, 3]]);
+        assert_eq!(cover(&all, &all, |pair| (pair != [2, 3]).then_some(0)), [[0, 2], [1, 3]]);
         assert_eq!(cover(&all, &all, |[a, b]| Some((a / 2 != b / 2).into())), [[0, 2], [1, 3]]);
         assert_eq!(cover(&[3], &all, |_| Some(0)), [[0, 3]]);
         assert!(cover(&[3], &all, |_| None).is_empty());

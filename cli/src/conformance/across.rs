@@ -115,7 +115,8 @@ impl Suites<'_> {
             let attempts = in_parallel(&pairs, |ranks| self.attempt(ranks, &progress));
             for (ranks, Attempt { suite, broken }) in pairs.into_iter().zip(attempts) {
                 untried.remove(&ranks);
-                if broken.is_none() && links::excuse(hub, ranks).is_none() {
+                let is_excused = links::excuse(hub, ranks).is_some();
+                if broken.is_none() && !is_excused {
                     uncovered.retain(|rank| !ranks.contains(rank));
                 }
                 if let Some((link, broken)) =
@@ -125,6 +126,7 @@ impl Suites<'_> {
                 }
                 match suite {
                     Ok(suite) => report.runs.push(suite),
+                    Err(_) if is_excused => {}
                     Err(why) => {
                         let [one, other] = ranks.map(|rank| hub.host(rank));
                         report.problems.push(format!(

@@ -38,7 +38,7 @@ pub(super) fn mark(links: &mut [Link], share_a_host: impl Fn(Pair) -> bool) {
         // Of two medians the better: one bad host of four spoils half the links.
         let latency =
             Spread::of(group.iter().filter_map(|link| link.half_rtt_us)).map(|all| all.middle[0]);
-        let bandwidth = Spread::of(group.iter().filter_map(|link| link.slower_direction()))
+        let bandwidth = Spread::of(group.iter().filter_map(|link| link.gbit_per_s).flatten())
             .map(|all| all.middle[1]);
         for link in group.into_iter().filter(|link| link.status == Status::Passed) {
             let late = link.half_rtt_us.zip(latency).filter(|(own, usual)| *own > usual * FACTOR);

@@ -23,7 +23,7 @@ pub(super) fn link_summary(links: &[Link]) -> String {
     let [passed, failed, skipped] = [Status::Passed, Status::Failed, Status::Skipped].map(count);
     let mut text = format!("{passed} passed, {failed} failed, {skipped} skipped");
     let latency = Spread::of(links.iter().filter_map(|link| link.half_rtt_us));
-    let bandwidth = Spread::of(links.iter().filter_map(Link::slower_direction));
+    let bandwidth = Spread::of(links.iter().filter_map(|link| link.gbit_per_s).flatten());
     for (spread, what, unit) in
         [(latency, "half a round trip", "µs"), (bandwidth, "bandwidth", "Gb/s")]
     {

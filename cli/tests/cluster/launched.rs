@@ -79,7 +79,7 @@ fn a_pair_whose_traffic_is_dropped_is_named_and_can_be_rerun() {
     let failed = having(&report["links"], "status", "failed");
     assert_eq!(column(&failed, "ranks"), json!([[2, 3]]));
     assert_has(&failed[0]["reason"], &["10.77.0.13", "no answer"]);
-    assert_eq!(column(&report["runs"], "ranks"), json!([[0, 1], [0, 2], [1, 3]]));
+    assert_eq!(column(&report["runs"], "ranks"), json!([[0, 2], [1, 3]]));
     assert_eq!(lab.junit_failures(), [pair]);
     assert_has(
         lab.text("report.html"),
@@ -92,7 +92,8 @@ fn a_pair_whose_traffic_is_dropped_is_named_and_can_be_rerun() {
 fn a_link_that_fails_during_the_suite_ends_that_suite_only() {
     let script = format!(
         "launch conformance --backend tcp --filter retries_end {ALL_REPORTS} &
-        after 'running the suite'; drop host2 10.77.0.13; wait"
+        after 'running the suite'; kill -STOP $(cat pid0)
+        drop host2 10.77.0.13; kill -CONT $(cat pid0); wait"
     );
     let Some(lab) = in_lab(&script) else { return };
     let report = lab.json("report.json");

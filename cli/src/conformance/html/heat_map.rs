@@ -99,7 +99,7 @@ pub(super) fn render(report: &Report, links: &[Link]) -> Markup {
     let rows = ranks.div_ceil(block);
     let is_roomy = rows <= MOST_ROWS_WITH_FIGURES;
     let label = |row: usize| match report.hosts.get(row).filter(|_| block == 1) {
-        Some(host) => format!("{} {row}", host.name.as_deref().unwrap_or("")),
+        Some(host) => format!("{} ({row})", host.name.as_deref().unwrap_or("unknown")),
         None => format!("{}–{}", row * block, ranks.min((row + 1) * block) - 1),
     };
     html! {
