@@ -56,11 +56,3 @@ fn mix(hash: u64, word: u64) -> u64 {
 fn nanos(duration: std::time::Duration) -> u64 {
     duration.as_nanos().try_into().unwrap_or(u64::MAX)
 }
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/simulator.md")]
-struct Reference;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/testing.md")]
-struct Guide;

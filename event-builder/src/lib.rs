@@ -34,7 +34,3 @@ pub use fragment::{Fragment, FragmentHeader};
 pub use node::Node;
 pub use readout::{Generator, LinearShift, PackError, Packer, Schedule, Source, Supply};
 pub use stats::{Account, PeerStats, Stats};
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/link.md")]
-struct LinkPage;

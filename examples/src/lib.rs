@@ -15,3 +15,12 @@ mod errors {}
 
 #[doc = include_str!("../../docs/memory.md")]
 mod memory {}
+
+#[doc = include_str!("../../docs/link.md")]
+mod link {}
+
+#[doc = include_str!("../../docs/simulator.md")]
+mod simulator {}
+
+#[doc = include_str!("../../docs/testing.md")]
+mod testing {}
