@@ -21,7 +21,7 @@ pub(crate) struct RankArgs {
     /// The secret that admits a rank to this run [default: from the launcher]
     #[arg(long, value_name = "TEXT", env = "EVFAB_TOKEN", hide_env_values = true)]
     pub(super) token: Option<String>,
-    /// How long to wait for all ranks to start [default: 60, or 600 with no launcher]
+    /// How long to wait for all ranks to start [default: 60, or 600 for a rank 0 with no launcher]
     #[arg(long, value_name = "S", value_parser = values::seconds)]
     pub(super) start_timeout: Option<Duration>,
     /// Silence after which a rank counts as lost; at least 1

@@ -16,6 +16,7 @@ use super::wire::{self, Ending, News, Order};
 use crate::backend::BackendArgs;
 use crate::failure::Failure;
 use crate::interrupt::Interrupt;
+use crate::output;
 
 const TIME_TO_CONNECT: Duration = Duration::from_secs(3);
 pub(super) const RETRY_EVERY: Duration = Duration::from_millis(200);
@@ -27,7 +28,7 @@ pub(super) fn reach(
     identity: &Identity,
     patience: Duration,
 ) -> Result<(TcpStream, Welcome), Failure> {
-    let began = Instant::now();
+    let (began, mut has_said_so) = (Instant::now(), false);
     loop {
         let mut errors = Vec::new();
         for address in addresses {
@@ -55,6 +56,16 @@ pub(super) fn reach(
                 identity.rank,
                 errors.join("; ")
             )));
+        }
+        // One rank speaks for all, and only once the usual race at the start is over.
+        if identity.rank == 1
+            && began.elapsed() > TIME_TO_CONNECT
+            && !std::mem::replace(&mut has_said_so, true)
+        {
+            output::note(format_args!(
+                "waiting up to {patience:?} for rank 0 ({})",
+                errors.join("; ")
+            ));
         }
         std::thread::sleep(RETRY_EVERY);
     }

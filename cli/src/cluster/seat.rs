@@ -17,7 +17,7 @@ use crate::output;
 
 /// The check of every pair grows with the square of this.
 const MOST_RANKS: usize = 1024;
-const TIME_FOR_A_LAUNCHER: Duration = Duration::from_secs(60);
+const TIME_TO_START: Duration = Duration::from_secs(60);
 const TIME_FOR_A_PERSON: Duration = Duration::from_secs(600);
 
 pub(crate) struct Seat {
@@ -67,7 +67,8 @@ impl Seat {
         }
         let given = [&pair.listen, &pair.connect, &args.rendezvous].into_iter().flatten().next();
         let token = args.token.clone().filter(|token| !token.is_empty());
-        let usual_timeout = if launch.is_some() { TIME_FOR_A_LAUNCHER } else { TIME_FOR_A_PERSON };
+        let usual_timeout =
+            if launch.is_none() && rank == 0 { TIME_FOR_A_PERSON } else { TIME_TO_START };
         let mut seat = Self {
             rank,
             ranks,
@@ -154,16 +155,17 @@ impl Seat {
             let value = format!("{},{}", new_token.unwrap_or_default(), addresses.join(","));
             Pmi::open(fd).and_then(|mut pmi| pmi.publish(&value)).map_err(no_name_service)?;
         } else if let Some(address) = address.filter(|_| self.launch.is_none()) {
-            let token = new_token.unwrap_or("...".into());
+            let (token, patience) = (new_token.unwrap_or("...".into()), self.start_timeout);
             let address = crate::values::shell_word(&address.to_string());
             output::note(if self.is_pair {
                 format!(
-                    "waiting for the other host to run: EVFAB_TOKEN={token} evfab {command} --connect {address}"
+                    "waiting up to {patience:?} for the other host to run:\n  \
+                     EVFAB_TOKEN={token} evfab {command} --connect {address}"
                 )
             } else {
                 format!(
-                    "waiting for the other ranks to run: EVFAB_TOKEN={token} evfab {command} \
-                     --rendezvous {address} --ranks {} --rank N",
+                    "waiting up to {patience:?} for the other ranks to run:\n  \
+                     EVFAB_TOKEN={token} evfab {command} --rendezvous {address} --ranks {} --rank N",
                     self.ranks
                 )
             });

@@ -108,15 +108,16 @@ pub(super) fn check_all(hub: &Hub, plan: &Plan<'_>, provider: &str) -> Vec<Link>
 
 /// A link may have been slow only because others ran beside it, so it gets a turn alone.
 fn look_again(hub: &Hub, plan: &Plan<'_>, links: &mut [Link]) {
-    outliers::mark(links, |ranks| hub.share_a_host(ranks));
+    let mark = outliers::marker(links, |ranks| hub.share_a_host(ranks));
+    links.iter_mut().for_each(&mark);
     let slow = links.iter_mut().filter(|link| link.is_bad() && link.half_rtt_us.is_some());
     for link in slow.take(MOST_SECOND_LOOKS).take_while(|_| !hub.is_interrupted()) {
         let again = check(hub, plan, &link.backend, link.ranks);
         if again.status != Status::Skipped {
             *link = again;
+            mark(link);
         }
     }
-    outliers::mark(links, |ranks| hub.share_a_host(ranks));
 }
 
 pub(super) fn add_reruns(hub: &Hub, plan: &Plan<'_>, links: &mut [Link]) {

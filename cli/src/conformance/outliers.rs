@@ -30,39 +30,54 @@ impl Spread {
     }
 }
 
-/// Sets each link's `outlier`. Links within a host are far faster, so they are a group apart.
-pub(super) fn mark(links: &mut [Link], share_a_host: impl Fn(Pair) -> bool) {
-    let measured = links.iter_mut().filter(|link| link.half_rtt_us.is_some());
-    let (within, between): (Vec<_>, Vec<_>) = measured.partition(|link| share_a_host(link.ranks));
-    for group in [within, between].into_iter().filter(|group| group.len() >= FEWEST_TO_COMPARE) {
-        // Of two medians the better: one bad host of four spoils half the links.
-        let latency =
-            Spread::of(group.iter().filter_map(|link| link.half_rtt_us)).map(|all| all.middle[0]);
-        let bandwidth = Spread::of(group.iter().filter_map(|link| link.gbit_per_s).flatten())
-            .map(|all| all.middle[1]);
-        for link in group.into_iter().filter(|link| link.status == Status::Passed) {
-            let late = link.half_rtt_us.zip(latency).filter(|(own, usual)| *own > usual * FACTOR);
-            let late = late.map(|(own, usual)| {
-                format!(
-                    "half a round trip takes {} µs, and the median is {}",
-                    figure(own),
-                    figure(usual)
-                )
-            });
-            let slow =
-                link.slower_direction().zip(bandwidth).filter(|(own, usual)| own * FACTOR < *usual);
-            let slow = slow.map(|(own, usual)| {
-                let from = link.ranks
-                    [usize::from(link.gbit_per_s.is_some_and(|[there, back]| back < there))];
-                format!(
-                    "it carries {} Gb/s from rank {from}, and the median is {}",
-                    figure(own),
-                    figure(usual)
-                )
-            });
-            link.outlier =
-                late.into_iter().chain(slow).reduce(|late, slow| format!("{late}; {slow}"));
+/// The medians of a group of links.
+#[derive(Clone, Copy)]
+struct Usual {
+    latency: f64,
+    bandwidth: f64,
+}
+
+impl Usual {
+    fn of<'a>(links: impl Iterator<Item = &'a Link>) -> Option<Self> {
+        let (latencies, rates): (Vec<_>, Vec<_>) =
+            links.filter_map(|link| link.half_rtt_us.zip(link.gbit_per_s)).unzip();
+        if latencies.len() < FEWEST_TO_COMPARE {
+            return None;
         }
+        // Of two medians the better: one bad host of four spoils half the links.
+        Some(Self {
+            latency: Spread::of(latencies.into_iter())?.middle[0],
+            bandwidth: Spread::of(rates.into_iter().flatten())?.middle[1],
+        })
+    }
+
+    fn difference(self, link: &Link) -> Option<String> {
+        let (latency, [there, back]) = link.half_rtt_us.zip(link.gbit_per_s)?;
+        let late = (latency > self.latency * FACTOR).then(|| {
+            let [own, usual] = [latency, self.latency].map(figure);
+            format!("half a round trip takes {own} µs, and the median is {usual}")
+        });
+        let slow = (there.min(back) * FACTOR < self.bandwidth).then(|| {
+            let [own, usual] = [there.min(back), self.bandwidth].map(figure);
+            let from = link.ranks[usize::from(back < there)];
+            format!("it carries {own} Gb/s from rank {from}, and the median is {usual}")
+        });
+        late.into_iter().chain(slow).reduce(|late, slow| format!("{late}; {slow}"))
+    }
+}
+
+/// Returns what sets a link's `outlier`, by comparing it with these. Links within a host are far
+/// faster, so they are a group apart.
+pub(super) fn marker<S: Fn(Pair) -> bool>(
+    links: &[Link],
+    share_a_host: S,
+) -> impl Fn(&mut Link) + use<S> {
+    let usual = [false, true]
+        .map(|within| Usual::of(links.iter().filter(|link| share_a_host(link.ranks) == within)));
+    move |link| {
+        let usual =
+            usual[usize::from(share_a_host(link.ranks))].filter(|_| link.status == Status::Passed);
+        link.outlier = usual.and_then(|usual| usual.difference(link));
     }
 }
 
@@ -99,7 +114,8 @@ mod tests {
             }
         };
         let mut links: Vec<_> = rounds(&[0, 1, 2, 3]).concat().into_iter().map(link).collect();
-        mark(&mut links, share_a_host);
+        let mark = marker(&links, share_a_host);
+        links.iter_mut().for_each(mark);
         links.retain(Link::is_bad);
         links
     }

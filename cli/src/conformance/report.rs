@@ -65,10 +65,6 @@ impl Link {
         Self { backend, ranks, status, half_rtt_us, gbit_per_s, outlier, reason, expected, rerun }
     }
 
-    pub(super) fn slower_direction(&self) -> Option<f64> {
-        self.gbit_per_s.map(|[there, back]| there.min(back))
-    }
-
     pub(super) fn is_bad(&self) -> bool {
         self.status == Status::Failed || self.outlier.is_some()
     }

@@ -189,3 +189,16 @@ fn the_event_builder_goes_on_without_a_killed_rank_and_stops_on_a_signal_to_any(
     assert_eq!([&summary["nodes_died"], &summary["events_corrupt"]], [1, 0]);
     assert_has(lab.text("log"), &["evfab: rank 1 (host1) died"]);
 }
+
+#[test]
+fn with_fixed_addresses_the_launcher_gives_each_node_its_rank() {
+    let script = "launch events --backend tcp --events 24000 --liveness 30 --deadline 30 --json \
+        --addresses host0:7000,host1:7000,host2:7000,host3:7000";
+    let Some(lab) = in_lab(script) else { return };
+    let summaries = lab
+        .text("out")
+        .lines()
+        .map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap())
+        .collect();
+    assert_eq!(column(&summaries, "events_built"), json!(vec![6000; 4]));
+}

@@ -12,11 +12,21 @@ use crate::output::printable;
 
 /// Of each kind. The JSON has them all.
 const MOST_SHOWN: usize = 500;
+/// Any more are folded away.
+const MOST_OPEN: usize = 8;
 
 fn some_of(mut items: impl Iterator<Item = Markup>) -> Markup {
+    let shown: Vec<_> = items.by_ref().take(MOST_SHOWN).collect();
+    let ((open, folded), left_out) = (shown.split_at(shown.len().min(MOST_OPEN)), items.count());
     html! {
-        @for item in items.by_ref().take(MOST_SHOWN) { (item) }
-        @if let more @ 1.. = items.count() { p { "And " (more) " more, which the JSON report has." } }
+        @for item in open { (item) }
+        @if !folded.is_empty() {
+            details {
+                summary { (folded.len() + left_out) " more" }
+                @for item in folded { (item) }
+                @if left_out > 0 { p { "The JSON report has the other " (left_out) "." } }
+            }
+        }
     }
 }
 
