@@ -46,7 +46,10 @@ impl Hub {
         us: &Identity,
         backend: &BackendArgs,
     ) -> Result<Self, Failure> {
-        let absence = format!("did not join within {:?}", seat.start_timeout);
+        let absence = format!(
+            "did not join within {:?}: it never started, or its link to rank 0 ({}) is down",
+            seat.start_timeout, us.host
+        );
         let absent =
             |rank| Member { host: Host::absent(rank, absence.clone()), peer: None, address: None };
         let mut hub = Self {
