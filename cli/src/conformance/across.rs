@@ -100,7 +100,7 @@ impl Suites<'_> {
             if pairs.is_empty() {
                 let name = |rank: &usize| {
                     format!(
-                        "the suite did not run on {provider} at {}, which has no working link",
+                        "the suite did not run on {provider} at {}, as no partner is in its reach",
                         hub.host(*rank)
                     )
                 };
