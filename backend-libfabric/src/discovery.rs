@@ -57,7 +57,9 @@ impl Library {
     pub fn devices(&self) -> Result<Vec<Device>, SetupError> {
         let offers = self.offers(None, 0).map_err(open_failed)?;
         let mut devices: Vec<_> = offers.iter().map(describe).collect();
-        devices.dedup();
+        let place =
+            |device: &Device| (device.provider.clone(), device.name.clone(), device.address);
+        devices.dedup_by_key(|device| place(device));
         Ok(devices)
     }
 

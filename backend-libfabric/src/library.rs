@@ -23,6 +23,9 @@ const SETTINGS: &[(&str, &str)] = &[
     // Otherwise libinfinipath takes over six signals.
     ("IPATH_NO_BACKTRACE", "1"),
 ];
+/// rxm asks for 256 completions for each peer that this allows, by default for 1,024. Soft-RoCE has
+/// room for 32,767.
+const SOFT_ROCE_PEERS: (&str, &str) = ("FI_UNIVERSE_SIZE", "127");
 
 static NOT_INSTALLED: Cause = Cause::lasting(
     ErrorKind::Unavailable,
@@ -85,7 +88,7 @@ impl Library {
             return Ok(*library);
         }
         let first = loaded.first().map(|(_, library)| *library);
-        let api = host::keeping_handlers(|| host::with_variables(SETTINGS, || Api::load(path)))
+        let api = host::keeping_handlers(|| host::with_variables(&settings(), || Api::load(path)))
             .map_err(|error| explain(path, &error, if_absent, first))?;
         host::exit::guard_library();
         let (version, file) = (api.version(), api.file().unwrap_or_else(|| path.into()));
@@ -112,6 +115,16 @@ impl Library {
     pub(crate) fn api(&self) -> &'static Api {
         &self.0.api
     }
+}
+
+fn settings() -> Vec<(&'static str, &'static str)> {
+    let devices = std::fs::read_dir("/sys/class/infiniband").into_iter().flatten().flatten();
+    let kinds: Vec<_> = devices
+        .map(|device| std::fs::read_to_string(device.path().join("node_desc")).unwrap_or_default())
+        .collect();
+    let only_soft_roce = !kinds.is_empty() && kinds.iter().all(|kind| kind.trim() == "rxe");
+    let needs_fewer_peers = only_soft_roce && std::env::var_os(SOFT_ROCE_PEERS.0).is_none();
+    SETTINGS.iter().copied().chain(needs_fewer_peers.then_some(SOFT_ROCE_PEERS)).collect()
 }
 
 fn explain(

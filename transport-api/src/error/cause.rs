@@ -195,6 +195,8 @@ causes! {
         "Raise the limit with `ulimit -n`";
     NO_RESOURCES: passing Exhausted, "the provider is out of memory or queue space",
         "Check `ulimit -l`, or use fewer channels or shallower queues";
+    NOT_ENABLED: lasting Provider, "the provider cannot start its endpoint",
+        "On verbs:rdm, set FI_UNIVERSE_SIZE to the number of peers, so that its queue fits the device";
     DENIED: lasting PermissionDenied, "the system does not permit it",
         "Ports below 1024 need privilege; check also firewall rules and /dev/infiniband";
     UNAVAILABLE: lasting Unavailable, "it is not available on this host",

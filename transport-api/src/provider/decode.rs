@@ -85,6 +85,7 @@ impl Dialect {
             (Self::Connectionless, ENOENT) if raw.call == Some(Call::AvInsert) => {
                 &cause::MEMORY_NOT_SHARED
             }
+            (Self::Connectionless, EINVAL) if raw.call == Some(Call::Enable) => &cause::NOT_ENABLED,
             (Self::Tcp, ECONNREFUSED) => &cause::NO_LISTENER_OR_REJECTED,
             // Verbs reports every failure to find the peer as a time-out.
             (Self::Verbs, ETIMEDOUT) if queued && step == Step::Connect => &cause::UNREACHABLE,
