@@ -123,7 +123,7 @@ fn settings() -> Vec<(&'static str, &'static str)> {
         .map(|device| std::fs::read_to_string(device.path().join("node_desc")).unwrap_or_default())
         .collect();
     let only_soft_roce = !kinds.is_empty() && kinds.iter().all(|kind| kind.trim() == "rxe");
-    let needs_fewer_peers = only_soft_roce && std::env::var_os(SOFT_ROCE_PEERS.0).is_none();
+    let needs_fewer_peers = only_soft_roce && !host::is_set(SOFT_ROCE_PEERS.0);
     SETTINGS.iter().copied().chain(needs_fewer_peers.then_some(SOFT_ROCE_PEERS)).collect()
 }
 

@@ -13,12 +13,12 @@ use socket2::{Domain, Socket, Type};
 const MOMENT: Duration = Duration::from_millis(100);
 
 fn software_providers() -> impl Iterator<Item = &'static str> {
-    providers().into_iter().filter(|provider| *provider != "verbs")
+    all_providers().into_iter().filter(|provider| !provider.starts_with("verbs"))
 }
 
 #[test]
 fn a_device_is_chosen_by_name_by_interface_or_by_address() {
-    for provider in providers() {
+    for provider in all_providers().into_iter().filter(|provider| *provider != "shm") {
         let (device, names) = if in_guest() {
             ("rxe0", ["rxe0", "roce0", "192.0.2.1"])
         } else {
@@ -44,7 +44,7 @@ fn a_device_is_chosen_by_name_by_interface_or_by_address() {
 fn the_best_provider_is_picked_and_a_named_one_is_never_replaced() {
     let Some(library) = library() else { return };
     assert_eq!(Options::new().open().unwrap().info().backend, library.providers().unwrap()[0]);
-    for name in ["nonesuch", "^tcp", "tcp\0"] {
+    for name in ["nonesuch", "^tcp", "tcp\0", "tcp:msg", ":rdm"] {
         let error = Options::new().provider(name).open().unwrap_err();
         assert!(
             error.kind() == ErrorKind::Unavailable && error.to_string().contains("tcp"),
@@ -55,7 +55,7 @@ fn the_best_provider_is_picked_and_a_named_one_is_never_replaced() {
 
 #[test]
 fn a_transport_for_busy_polling_can_still_sleep() {
-    for provider in providers() {
+    for provider in all_providers() {
         let open = || Options::new().provider(provider).for_busy_polling().open().unwrap();
         let mut pair = Pair::new(open(), open());
         let link = pair.link().unwrap();
@@ -103,7 +103,7 @@ fn black_hole() -> (SocketAddr, Vec<Socket>) {
 
 #[test]
 fn a_connect_that_gets_no_answer_stalls_no_traffic() {
-    for provider in providers() {
+    for provider in all_providers() {
         let (mut pair, (address, _sockets)) = (pair_on(provider), black_hole());
         let link = pair.link().unwrap();
         let options = ConnectOptions::new().timeout(Duration::from_secs(3600)).retry(MOMENT);
@@ -118,6 +118,12 @@ fn a_connect_that_gets_no_answer_stalls_no_traffic() {
         let error = pair.next(0, brief.id()).unwrap_err();
         assert!(matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Unreachable), "{error}");
     }
+}
+
+fn is_turned_away(stranger: &mut TcpStream) -> bool {
+    stranger.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+    let end = stranger.read_to_end(&mut Vec::new());
+    end.map_or_else(|error| error.kind() == std::io::ErrorKind::ConnectionReset, |_| true)
 }
 
 #[test]
@@ -143,13 +149,10 @@ fn a_stranger_in_mid_handshake_outlives_the_listener_harmlessly() {
             pair.idle(MOMENT);
             pair.exchange(&link, 100).unwrap();
 
-            if provider == "tcp" {
-                assert_eq!(
-                    strangers[2].read(&mut [0]).unwrap_or(0),
-                    0,
-                    "the stranger was not turned away"
-                );
+            if provider != "sockets" {
+                assert!(is_turned_away(&mut strangers[2]), "{provider}");
                 drop((strangers, second));
+                pair.idle(MOMENT);
                 assert_eq!(open_files(), files);
             }
         }

@@ -10,7 +10,7 @@ use evfab_test_support::*;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 fn use_every_provider() {
-    for provider in providers() {
+    for provider in all_providers() {
         let mut pair = pair_on(provider);
         let link = pair.link().unwrap();
         pair.exchange(&link, 100).unwrap();
@@ -67,7 +67,7 @@ fn a_process_can_exit_while_other_threads_poll_and_connect() {
         return (0..rounds).for_each(|_| assert_success(&this_test_alone().output().unwrap()));
     }
     let (started, running) = std::sync::mpsc::channel();
-    for provider in providers().repeat(2) {
+    for provider in all_providers().repeat(2) {
         let started = started.clone();
         std::thread::spawn(move || {
             let mut pair = pair_on(provider);

@@ -1,23 +1,24 @@
 //! Runs a connection's whole life through a libfabric that fails one call, for every call in turn.
 
+mod shim;
+
 use std::collections::BTreeSet;
-use std::fs::File;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use evfab_api::prelude::*;
 use evfab_api::{Access, ConnectOptions, ErrorKind, EventKind, SetupError, SharedMemory};
 use evfab_libfabric::{Library, Options};
-use evfab_test_support::{Pair, alone, compile_c, library, open_files, providers};
+use evfab_test_support::{Pair, alone, connectionless, open_files, providers};
 
-/// The fields of `state` in `shim.c`.
+use self::shim::STATE_SIZE;
+
+/// The fields of `state` in `failing.c`.
 const CALLS: usize = 0;
 const FAIL_AT: usize = 8;
 const OBJECTS: usize = 16;
 const INFOS: usize = 24;
 const DEMAND_CONTEXT: usize = 32;
 const FAILED: usize = 40;
-const STATE_SIZE: usize = 64;
 
 /// evfab makes up for these itself: it closes without discarding, tries a close again, polls in
 /// place of sleeping, and has nobody to tell of a queue's failure while it has no channel.
@@ -31,21 +32,7 @@ struct Shim {
 
 impl Shim {
     fn load() -> Option<Self> {
-        let (real, folder) = (library()?, tempfile::tempdir().unwrap());
-        let path = folder.path().join("state");
-        let file = File::options().read(true).write(true).create_new(true).open(&path).unwrap();
-        file.set_len(STATE_SIZE as u64).unwrap();
-        let defines = [format!("-DTARGET={:?}", real.path()), format!("-DSTATE={path:?}")];
-        let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/shim/shim.c");
-        let shim = compile_c(
-            &source,
-            &folder,
-            &["-shared", "-fPIC", "-std=gnu11", &defines[0], &defines[1]],
-        )?;
-        Some(Self {
-            library: Library::load_from(shim).unwrap(),
-            state: SharedMemory::map(file, 0, STATE_SIZE).unwrap(),
-        })
+        shim::load("failing.c").map(|(library, state)| Self { library, state })
     }
 
     fn fail_call(&self, number: u64) {
@@ -115,7 +102,9 @@ fn whole_life(options: &Options) -> Result<(), SetupError> {
 fn any_one_call_can_fail_without_a_crash_or_a_leak() {
     alone(|| {
         let Some(shim) = Shim::load() else { return };
-        for provider in providers() {
+        // What opens an endpoint for each connection is too slow for this in an emulator.
+        let shm = connectionless().into_iter().filter(|provider| *provider == "shm");
+        for provider in providers().into_iter().chain(shm) {
             let options = Options::new().library(shim.library).provider(provider);
             shim.fail_call(0);
             whole_life(&options).unwrap();
@@ -131,13 +120,16 @@ fn any_one_call_can_fail_without_a_crash_or_a_leak() {
                     outcome.unwrap();
                     break;
                 }
+                // A frame that shm does not take is offered again at the next poll.
+                let retried = provider == "shm" && call == "fi_recv";
                 assert!(
-                    outcome.is_err() || ABSORBED.contains(&&*call),
+                    outcome.is_err() || retried || ABSORBED.contains(&&*call),
                     "{provider}: call {number}, {call}, failed unnoticed"
                 );
                 seen.insert(call);
             }
-            assert!(seen.len() >= 22, "{provider}: only {seen:?} were failed");
+            let calls = if provider == "shm" { 15 } else { 22 };
+            assert!(seen.len() >= calls, "{provider}: only {seen:?} were failed");
         }
     });
 }

@@ -184,6 +184,14 @@ impl Side {
             .then(|| std::fs::read_dir("/proc/self/fd").ok().map(Iterator::count))?
     }
 
+    /// The process's resident memory, if this side has a process to itself.
+    pub(crate) fn resident_bytes(&self) -> Option<usize> {
+        let status = std::fs::read_to_string("/proc/self/status");
+        let status = status.ok().filter(|_| self.stage.has_own_process())?;
+        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?;
+        line.split_whitespace().next()?.parse().ok().map(|kibibytes: usize| kibibytes << 10)
+    }
+
     pub(crate) fn discard_backlog(&mut self) {
         self.backlog.clear();
     }

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use evfab_api::aio::AsyncTransport;
 use evfab_api::*;
 use evfab_libfabric::Options;
-use evfab_test_support::{CountingAllocator, Pair, providers};
+use evfab_test_support::{CountingAllocator, Pair, all_providers};
 use futures_lite::future::zip;
 
 #[global_allocator]
@@ -55,7 +55,7 @@ fn allocations_of_polling<T: Transport>(mut pair: Pair<T>) -> u64 {
 
 #[test]
 fn the_poll_api_allocates_nothing_for_a_message() {
-    for provider in providers() {
+    for provider in all_providers() {
         let open = || Options::new().provider(provider).open().unwrap();
         assert_eq!(allocations_of_polling(Pair::new(open(), open())), 0, "{provider}");
         assert_eq!(
@@ -68,7 +68,7 @@ fn the_poll_api_allocates_nothing_for_a_message() {
 
 #[test]
 fn the_async_api_allocates_nothing_for_a_message() {
-    for provider in providers() {
+    for provider in all_providers() {
         let net = AsyncTransport::new(Options::new().provider(provider).open().unwrap());
         let acceptor =
             net.listen(&SocketAddr::new(net.transport().info().local_ip, 0).into()).unwrap();

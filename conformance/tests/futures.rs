@@ -10,7 +10,7 @@ use evfab_api::aio::{AsyncChannel, AsyncTransport};
 use evfab_api::*;
 use evfab_libfabric::Options;
 use evfab_sim::Simulation;
-use evfab_test_support::providers;
+use evfab_test_support::all_providers;
 use futures_lite::future::{poll_once, zip};
 use rstest::rstest;
 
@@ -23,7 +23,7 @@ type Link = [AsyncChannel<BoxTransport>; 2];
 /// One transport on each backend. It plays both ends, so that one driver serves the test.
 fn networks() -> impl Iterator<Item = Net> {
     let simulated = erase(Simulation::new(3).add_node("node").open());
-    let real = providers()
+    let real = all_providers()
         .into_iter()
         .map(|provider| erase(Options::new().provider(provider).open().unwrap()));
     std::iter::once(simulated).chain(real).map(AsyncTransport::new)
@@ -84,7 +84,7 @@ fn a_stream_runs_under_block_on() {
 #[test]
 fn a_stream_runs_on_a_plain_executor_and_on_tokio() {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
-    for provider in providers() {
+    for provider in all_providers() {
         let net = AsyncTransport::new(erase(Options::new().provider(provider).open().unwrap()));
         let with_a_sleep = async || {
             stream_and_close(&net).await;

@@ -43,7 +43,7 @@ pub fn library() -> Option<Library> {
     Library::load().map_err(|error| missing(format_args!("no libfabric ({:?})", error.kind()))).ok()
 }
 
-/// The providers to test: verbs alone in the guest, and elsewhere the software ones.
+/// The connected providers to test: verbs alone in the guest, and elsewhere the software ones.
 pub fn providers() -> Vec<&'static str> {
     let wanted: &[_] = if in_guest() { &["verbs"] } else { &["tcp", "sockets"] };
     let Some(offered) = library().map(|library| library.providers().unwrap()) else {
@@ -55,6 +55,22 @@ pub fn providers() -> Vec<&'static str> {
         missing(format_args!("libfabric offers no {}", wanted[0]));
     }
     usable
+}
+
+/// The backends to test that use connectionless endpoints.
+pub fn connectionless() -> Vec<&'static str> {
+    let wanted: &[_] = if in_guest() { &["verbs:rdm"] } else { &["shm", "tcp:rdm"] };
+    let Some(library) = library() else { return Vec::new() };
+    let opens = |name: &&str| {
+        let opened = Options::new().library(library).provider(*name).open();
+        opened.map_err(missing).is_ok()
+    };
+    wanted.iter().copied().filter(opens).collect()
+}
+
+/// [`providers`], and then [`connectionless`].
+pub fn all_providers() -> Vec<&'static str> {
+    [providers(), connectionless()].concat()
 }
 
 /// Two transports of one provider.

@@ -48,9 +48,17 @@ pub(super) async fn send_until_stalled(
     channel: &BoxChannel,
     pool: &Pool,
 ) -> Verdict<u64> {
+    send_until_stalled_from(side, channel, pool, 0).await
+}
+
+async fn send_until_stalled_from(
+    side: &mut Side,
+    channel: &BoxChannel,
+    pool: &Pool,
+    mut count: u64,
+) -> Verdict<u64> {
     /// Far more than sockets and adapters buffer.
     const TOO_MUCH: u64 = 64 * MIB as u64;
-    let mut count = 0;
     loop {
         count += fill_queue(channel, pool, count)?;
         ensure!(
@@ -95,6 +103,43 @@ pub(super) fn a_receiver_without_receives_stalls_the_sender() -> Case {
 
 pub(super) fn injected_messages_do_not_queue_without_bound() -> Case {
     flood(|side| side.limits().inject_size.max(64))
+}
+
+pub(super) fn a_flood_fills_the_queue_and_leaves_memory_flat() -> Case {
+    /// A provider that buffers without bound takes hundreds of MiB in the time.
+    const MOST_GROWTH: usize = 32 * MIB;
+    fn check_growth(side: &Side, before: Option<usize>) -> Verdict {
+        let growth =
+            side.resident_bytes().zip(before).map_or(0, |(now, then)| now.saturating_sub(then));
+        ensure!(growth <= MOST_GROWTH, "expected flat memory, observed {growth} bytes more");
+        Ok(())
+    }
+    Case::new(
+        4,
+        async |side| {
+            let channel = side.channel().await?;
+            let pool = side.pool(side.limits().send_depth + 1, 4000)?;
+            side.meet().await?;
+            let (before, mut count) = (side.resident_bytes(), 0);
+            for _ in 0..3 {
+                count = send_until_stalled_from(side, &channel, &pool, count).await?;
+                refused(channel.send(take(&pool)?, 0), ErrorKind::QueueFull)?;
+            }
+            check_growth(side, before)?;
+            side.tell(count);
+            side.room(&channel).await.map(drop)
+        },
+        async |side| {
+            let channel = side.channel().await?;
+            let before = side.resident_bytes();
+            side.meet().await?;
+            let count = side.hear().await?;
+            check_growth(side, before)?;
+            side.receive_all(&channel, &vec![4000; count]).await
+        },
+    )
+    .needing(Capabilities::BACK_PRESSURE)
+    .slow()
 }
 
 pub(super) fn channels_share_the_transports_budget_and_all_get_room() -> Case {

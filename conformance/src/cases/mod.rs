@@ -64,6 +64,7 @@ macro_rules! with_cases {
             a_full_receive_queue_says_so_and_then_has_room
             a_receiver_without_receives_stalls_the_sender
             injected_messages_do_not_queue_without_bound
+            a_flood_fills_the_queue_and_leaves_memory_flat
             channels_share_the_transports_budget_and_all_get_room
             a_burst_of_try_again_loses_nothing
             endless_try_again_closes_the_channel

@@ -1,31 +1,18 @@
 /* A libfabric that passes every call on to a real one, fails the Nth, and counts what is open.
  * It can also demand FI_CONTEXT2, and then uses the whole context as a provider may.
  * Build with -DTARGET='"library"' -DSTATE='"file"'. The test maps the same file. */
-#define _GNU_SOURCE
-#include <dlfcn.h>
-#include <fcntl.h>
-#include <rdma/fi_cm.h>
-#include <rdma/fi_endpoint.h>
-#include <rdma/fi_rma.h>
-#include <stdatomic.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
+#include "hooks.h"
 
 static struct {
     atomic_long calls, fail_at, objects, infos, demand_context;
     char failed[24];
 } *state;
 
-static void *real;
-/* Providers call their own tables too. Only calls from outside count. */
-static _Thread_local int depth;
 /* Polls come in any number, so only the first of each queue after another call counts. */
 static int fresh_queues;
 
 __attribute__((constructor)) static void start(void) {
     state = mmap(NULL, sizeof *state, PROT_READ | PROT_WRITE, MAP_SHARED, open(STATE, O_RDWR), 0);
-    real = dlopen(TARGET, RTLD_NOW | RTLD_LOCAL);
 }
 
 static int fails(const char *name) {
@@ -40,32 +27,11 @@ static int poll_fails(const char *name, int queue) {
     return fails(name);
 }
 
-#define INSIDE(call) ({ depth++; __auto_type result_ = (call); depth--; result_; })
 #define MAY_FAIL(name, error) do { if (!depth) fresh_queues = 3; if (fails(name)) return error; } while (0)
-#define EXPORTED(name, version) ((__typeof__(&name)) dlvsym(real, #name, version))
 
-/* An object's copy of an ops table. Its copies form a list, which starts at that of `fid.ops`. */
-struct copy { void *entries[32]; void *original, **slot; struct copy *next; };
-#define ORIGINAL(table) ((__typeof__(table)) ((struct copy *) (table))->original)
-
-static void *copy_table(struct fid *fid, void **slot) {
-    struct copy *copy = calloc(1, sizeof *copy), *first = (struct copy *) fid->ops;
-    memcpy(copy, *slot, *(size_t *) *slot);
-    copy->original = *slot;
-    copy->slot = slot;
-    if (slot != (void **) &fid->ops) copy->next = first->next, first->next = copy;
-    return *slot = copy;
-}
-#define HOOK(table, ...) do { __typeof__(table) t = copy_table(&made->fid, (void **) &(table)); __VA_ARGS__; } while (0)
-
-/* Providers free some tables with their object, so each gets its own back first. */
 static int on_close(struct fid *fid) {
     MAY_FAIL("fi_close", -FI_EBUSY);
-    for (struct copy *copy = (struct copy *) fid->ops, *next; copy; copy = next) {
-        *copy->slot = copy->original;
-        next = copy->next;
-        free(copy);
-    }
+    unhook(fid);
     int result = INSIDE(fi_close(fid));
     state->objects -= !result;
     return result;
@@ -74,12 +40,15 @@ static int on_close(struct fid *fid) {
 #define PLAIN(type, name, table, entry, parameters, arguments, before) \
     static type on_##name parameters { MAY_FAIL(#name, -FI_EIO); before; return INSIDE(ORIGINAL(table)->entry arguments); }
 #define USE(context) if (state->demand_context) memset(context, 0xa5, sizeof(struct fi_context2))
+#define cm_of(fid) (fid->fclass == FI_CLASS_PEP ? ((struct fid_pep *) fid)->cm : ((struct fid_ep *) fid)->cm)
 
 PLAIN(int, fi_bind, fid->ops, bind, (struct fid *fid, struct fid *other, uint64_t flags), (fid, other, flags), )
 PLAIN(int, fi_control, fid->ops, control, (struct fid *fid, int command, void *arg), (fid, command, arg), )
 PLAIN(int, fi_trywait, f->ops, trywait, (struct fid_fabric *f, struct fid **fids, int count), (f, fids, count), )
 PLAIN(int, fi_listen, pep->cm, listen, (struct fid_pep *pep), (pep), )
-PLAIN(int, fi_getname, ((struct fid_pep *) fid)->cm, getname, (fid_t fid, void *name, size_t *len), (fid, name, len), )
+PLAIN(int, fi_getname, cm_of(fid), getname, (fid_t fid, void *name, size_t *len), (fid, name, len), )
+PLAIN(int, fi_setname, ((struct fid_ep *) fid)->cm, setname, (fid_t fid, void *name, size_t len), (fid, name, len), )
+PLAIN(int, fi_av_insert, av->ops, insert, (struct fid_av *av, const void *n, size_t c, fi_addr_t *a, uint64_t f, void *x), (av, n, c, a, f, x), )
 PLAIN(int, fi_getopt, ((struct fid_pep *) fid)->ops, getopt, (fid_t fid, int l, int n, void *v, size_t *s), (fid, l, n, v, s), )
 PLAIN(int, fi_connect, ep->cm, connect, (struct fid_ep *ep, const void *to, const void *data, size_t len), (ep, to, data, len), )
 PLAIN(int, fi_accept, ep->cm, accept, (struct fid_ep *ep, const void *data, size_t len), (ep, data, len), )
@@ -134,26 +103,27 @@ static int on_mr_reg(struct fid *fid, const void *b, size_t n, uint64_t a, uint6
     OPENS("fi_mr_reg", ORIGINAL(((struct fid_domain *) fid)->mr)->reg(fid, b, n, a, o, k, f, out, c), out)
 static int on_cq_open(struct fid_domain *d, struct fi_cq_attr *attr, struct fid_cq **out, void *c)
     OPENS("fi_cq_open", ORIGINAL(d->ops)->cq_open(d, attr, out, c), out, HOOK(made->ops, t->read = on_cq_read))
+static int on_av_open(struct fid_domain *d, struct fi_av_attr *attr, struct fid_av **out, void *c)
+    OPENS("fi_av_open", ORIGINAL(d->ops)->av_open(d, attr, out, c), out, HOOK(made->ops, t->insert = on_fi_av_insert))
 static int on_eq_open(struct fid_fabric *f, struct fi_eq_attr *attr, struct fid_eq **out, void *c)
     OPENS("fi_eq_open", ORIGINAL(f->ops)->eq_open(f, attr, out, c), out, HOOK(made->ops, t->read = on_eq_read, t->readerr = on_eq_readerr))
 static int on_endpoint(struct fid_domain *d, struct fi_info *info, struct fid_ep **out, void *c)
     OPENS("fi_endpoint", ORIGINAL(d->ops)->endpoint(d, info, out, c), out,
-          HOOK(made->cm, t->connect = on_fi_connect, t->accept = on_fi_accept, t->shutdown = on_fi_shutdown);
+          HOOK(made->cm, t->connect = on_fi_connect, t->accept = on_fi_accept, t->shutdown = on_fi_shutdown,
+               t->getname = on_fi_getname, t->setname = on_fi_setname);
           HOOK(made->msg, t->send = on_fi_send, t->recv = on_fi_recv, t->inject = on_fi_inject);
-          HOOK(made->rma, t->writemsg = on_fi_writemsg, t->readmsg = on_fi_readmsg))
+          if (made->rma) HOOK(made->rma, t->writemsg = on_fi_writemsg, t->readmsg = on_fi_readmsg))
 static int on_passive_ep(struct fid_fabric *f, struct fi_info *info, struct fid_pep **out, void *c)
     OPENS("fi_passive_ep", ORIGINAL(f->ops)->passive_ep(f, info, out, c), out,
           HOOK(made->cm, t->listen = on_fi_listen, t->reject = on_fi_reject, t->getname = on_fi_getname);
           HOOK(made->ops, t->getopt = on_fi_getopt))
 static int on_domain(struct fid_fabric *f, struct fi_info *info, struct fid_domain **out, void *c)
     OPENS("fi_domain", ORIGINAL(f->ops)->domain(f, info, out, c), out,
-          HOOK(made->ops, t->cq_open = on_cq_open, t->endpoint = on_endpoint);
+          HOOK(made->ops, t->cq_open = on_cq_open, t->av_open = on_av_open, t->endpoint = on_endpoint);
           HOOK(made->mr, t->reg = on_mr_reg))
 int fi_fabric(struct fi_fabric_attr *attr, struct fid_fabric **out, void *c)
     OPENS("fi_fabric", EXPORTED(fi_fabric, "FABRIC_1.1")(attr, out, c), out,
           HOOK(made->ops, t->domain = on_domain, t->passive_ep = on_passive_ep, t->eq_open = on_eq_open, t->trywait = on_fi_trywait))
-
-uint32_t fi_version(void) { return EXPORTED(fi_version, "FABRIC_1.0")(); }
 
 int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t flags, const struct fi_info *hints, struct fi_info **out) {
     MAY_FAIL("fi_getinfo", -FI_EIO);

@@ -1,0 +1,242 @@
+//! What only connectionless endpoints have: address vectors, stale frames, and shm's files.
+
+mod shim;
+
+use std::io::{BufRead, BufReader};
+use std::net::SocketAddr;
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use evfab_api::prelude::*;
+use evfab_api::{AcceptOptions, Capabilities, ConnectOptions, ErrorKind, EventKind};
+use evfab_libfabric::{LibfabricTransport, Library, Options};
+use evfab_test_support::*;
+
+const MOMENT: Duration = Duration::from_millis(100);
+/// The fields of `state` in `demanding.c`.
+const ADDRESSES: usize = 0;
+const SENDS: usize = 8;
+const OWN_PACKETS: usize = 16;
+
+type Fabrics = Pair<LibfabricTransport>;
+
+fn open(provider: &str) -> LibfabricTransport {
+    Options::new().provider(provider).open().unwrap()
+}
+
+fn has_shm() -> bool {
+    connectionless().contains(&"shm")
+}
+
+/// Puts another transport at the connecting end, and returns the one that was there.
+fn replace_client(pair: &mut Fabrics, client: LibfabricTransport) -> LibfabricTransport {
+    pair.backlogs[0].clear();
+    std::mem::replace(&mut pair.ends[0], client)
+}
+
+#[track_caller]
+fn poll_until(pair: &mut Fabrics, holds: impl Fn(&Fabrics) -> bool) {
+    let began = Instant::now();
+    while !holds(pair) {
+        assert!(began.elapsed() < Duration::from_secs(60));
+        pair.poll();
+    }
+}
+
+/// Aborts both ends, and forgets their events.
+fn end_link(pair: &mut Fabrics, link: Link<LibfabricTransport>) {
+    let left = pair.ends.each_ref().map(|end| end.counters().channels - 1);
+    drop(link);
+    poll_until(pair, |pair| pair.ends.each_ref().map(|end| end.counters().channels) == left);
+    pair.backlogs = Default::default();
+}
+
+fn files_of(process: u32) -> usize {
+    let names = std::fs::read_dir("/dev/shm").unwrap().map(|entry| entry.unwrap().file_name());
+    names.filter(|name| name.to_string_lossy().starts_with(&format!("evfab-{process}-"))).count()
+}
+
+#[test]
+fn connected_endpoints_are_preferred_and_the_suffix_forces_the_others() {
+    let Some(library) = library().filter(|_| has_shm()) else { return };
+    let devices = library.devices().unwrap();
+    let kind_of =
+        |name| devices.iter().find(|device| device.provider == name).unwrap().connectionless;
+    assert_eq!(["tcp", "shm"].map(kind_of), [false, true]);
+    for (name, is_connectionless, wakes) in [
+        ("tcp", false, true),
+        ("tcp:rdm", true, true),
+        ("shm", true, false),
+        ("shm:rdm", true, false),
+    ] {
+        let info = open(name).info().clone();
+        assert_eq!((&*info.backend, info.limits.inject_size == 0), (name, is_connectionless));
+        assert_eq!(info.capabilities.contains(Capabilities::PROVIDER_WAKES), wakes, "{name}");
+    }
+}
+
+#[test]
+fn a_provider_gets_all_that_it_may_demand_and_addresses_leave_with_their_last_channel() {
+    alone(|| {
+        let backends = connectionless();
+        let Some((library, state)) = shim::load("demanding.c").filter(|_| !in_guest()) else {
+            return;
+        };
+        let count = |field| state.load_u64(field).unwrap();
+        for provider in backends {
+            let open = || Options::new().library(library).provider(provider).open().unwrap();
+            let mut pair = Pair::new(open(), open());
+            assert!(!pair.ends[0].info().capabilities.contains(Capabilities::PROVIDER_WAKES));
+            // This channel keeps the server's endpoint open.
+            let _first = pair.link().unwrap();
+            let _first_client = replace_client(&mut pair, open());
+            let links = [pair.link().unwrap(), pair.link().unwrap()];
+            assert_eq!(count(ADDRESSES), 4, "{provider}");
+            for (link, left) in links.into_iter().zip([4, 2]) {
+                for len in [1, 200, 5000, 3 << 20] {
+                    pair.exchange(&link, len).unwrap();
+                }
+                end_link(&mut pair, link);
+                pair.idle(MOMENT);
+                poll_until(&mut pair, |_| count(ADDRESSES) == left);
+            }
+            assert!(count(SENDS) > 0 && count(OWN_PACKETS) > 0);
+        }
+    });
+}
+
+#[test]
+fn an_earlier_peers_messages_never_reach_the_channel_that_took_its_place() {
+    for provider in connectionless() {
+        let mut pair = pair_on(provider);
+        let pool = pair.ends[1].pool(4, 8).unwrap();
+        let [stale, accepted] = pair.link().unwrap();
+        accepted.receive(pool.take().unwrap(), 0).unwrap();
+        pair.idle(3 * MOMENT);
+        // The old client is not polled again, so it keeps its credit and never learns of the end.
+        let old_client = replace_client(&mut pair, open(provider));
+        let index = accepted.id().index();
+        drop(accepted);
+        poll_until(&mut pair, |pair| pair.ends[1].counters().channels == 0);
+        pair.backlogs[1].clear();
+
+        let link = pair.link().unwrap();
+        assert_eq!(link[1].id().index(), index);
+        link[1].receive(pool.take().unwrap(), 0).unwrap();
+        stale.send_copy(&old_client.pool(1, 8).unwrap(), &b"old"[..], 0).unwrap();
+        pair.idle(3 * MOMENT);
+        link[0].send_copy(&pair.ends[0].pool(1, 8).unwrap(), &b"new"[..], 0).unwrap();
+        let Ok(EventKind::Received(done)) = pair.next(1, link[1].id()) else {
+            panic!("{provider}")
+        };
+        assert_eq!(&done.buffer[..], b"new", "{provider}");
+    }
+}
+
+#[test]
+fn a_large_message_that_its_sender_took_back_is_not_delivered() {
+    if !has_shm() {
+        return;
+    }
+    let mut pair = pair_on("shm");
+    let (link, len) = (pair.link().unwrap(), 1 << 20);
+    let [outgoing, incoming] = pair.ends.each_ref().map(|end| end.pool(1, len).unwrap());
+    link[1].receive(incoming.take().unwrap(), 0).unwrap();
+    pair.idle(MOMENT);
+    link[0].send_copy(&outgoing, &vec![1; len][..], 0).unwrap();
+    link[0].abort();
+    pair.ends[0].poll(&mut Vec::new());
+    let mut reused = outgoing.take().unwrap();
+    reused.set_len(len);
+    reused.fill(2);
+    let Ok(EventKind::Received(done)) = pair.next(1, link[1].id()) else { panic!("no completion") };
+    assert_eq!(done.result.unwrap_err().kind(), ErrorKind::Cancelled);
+}
+
+#[test]
+fn ends_on_different_fabrics_are_told_so() {
+    if !has_shm() {
+        return;
+    }
+    for (client, server, words) in [
+        ("shm", "tcp:rdm", "runs another provider"),
+        ("tcp:rdm", "tcp", "same provider"),
+        ("tcp", "tcp:rdm", "same provider"),
+    ] {
+        let mut pair = Pair::new(open(client), open(server));
+        let acceptor = pair.listen().unwrap();
+        let options = ConnectOptions::new().timeout(Duration::from_secs(60));
+        let channel = pair.ends[0].connect(&acceptor.local_addr().into(), &options).unwrap();
+        let message = pair.next(0, channel.id()).unwrap_err().to_string();
+        assert!(message.contains(words), "{client} to {server}: {message}");
+    }
+}
+
+#[test]
+fn two_versions_of_shm_refuse_each_other() {
+    alone(|| {
+        let Some(paths) = build("2.6.0").zip(build("1.22.0")) else { return };
+        let open = |path| {
+            Options::new()
+                .library(Library::load_from(path).unwrap())
+                .provider("shm")
+                .open()
+                .unwrap()
+        };
+        let mut pair = Pair::new(open(paths.0), open(paths.1));
+        assert!(pair.link().unwrap_err().to_string().contains("a version that does not match"));
+    });
+}
+
+#[test]
+fn shm_serves_more_peers_in_turn_than_its_address_vector_holds() {
+    alone(|| {
+        if !has_shm() {
+            return;
+        }
+        let mut pair = pair_on("shm");
+        let (acceptor, lasting) = (pair.listen().unwrap(), pair.link().unwrap());
+        let first_client = replace_client(&mut pair, open("shm"));
+        for _ in 0..300 {
+            let link = pair.link_through(&acceptor).unwrap();
+            pair.exchange(&link, 100).unwrap();
+            end_link(&mut pair, link);
+            replace_client(&mut pair, open("shm"));
+        }
+        replace_client(&mut pair, first_client);
+        pair.exchange(&lasting, 100).unwrap();
+        drop((lasting, acceptor, pair));
+        assert_eq!(files_of(std::process::id()), 0);
+    });
+}
+
+#[test]
+fn a_killed_peer_closes_its_channel_and_leaves_no_file() {
+    const SERVER: &str = "EVFAB_TEST_SERVER";
+    if is_alone() {
+        let address: SocketAddr = std::env::var(SERVER).unwrap().parse().unwrap();
+        let (transport, mut events) = (open("shm"), Vec::new());
+        let _channel = transport.connect(&address.into(), &ConnectOptions::new()).unwrap();
+        while transport.next_events(&mut events, Some(Duration::from_secs(60))) > 0 {
+            println!("\nconnected");
+        }
+    } else if has_shm() {
+        let mut pair = pair_on("shm");
+        let acceptor = pair.listen().unwrap();
+        let mut command = this_test_alone();
+        command.env(SERVER, acceptor.local_addr().to_string()).stdout(Stdio::piped());
+        let mut peer = command.spawn().unwrap();
+        let Ok(EventKind::Request(request)) = pair.next(1, acceptor.id()) else { panic!() };
+        let channel = acceptor.accept(request, &AcceptOptions::new()).unwrap();
+        assert!(matches!(pair.next(1, channel.id()), Ok(EventKind::Connected)));
+        let mut lines = BufReader::new(peer.stdout.take().unwrap()).lines();
+        assert!(lines.any(|line| line.unwrap() == "connected"));
+
+        drop(open("shm"));
+        assert_eq!(files_of(peer.id()), 1, "a living peer's file was removed");
+        peer.kill().unwrap();
+        peer.wait().unwrap();
+        assert_eq!(pair.next(1, channel.id()).unwrap_err().kind(), ErrorKind::PeerClosed);
+        assert_eq!(files_of(peer.id()), 0);
+    }
+}
