@@ -167,9 +167,13 @@ struct LocalRun {
 
 impl LocalRun {
     fn start(nodes: usize, folder: &Path, times: &str) -> Self {
+        Self::start_on("tcp", nodes, folder, times)
+    }
+
+    fn start_on(backend: &str, nodes: usize, folder: &Path, times: &str) -> Self {
         let workload = "--checksums --rate 20000 --block-events 100 --credits 4 --restart-after 1";
         let mut command =
-            evfab(&format!("events --backend tcp --nodes {nodes} {workload} {times}"));
+            evfab(&format!("events --backend {backend} --nodes {nodes} {workload} {times}"));
         command.arg("--journal").arg(folder).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut parent = command.spawn().unwrap();
         Self { notes: BufReader::new(parent.stderr.take().unwrap()).lines(), parent: Some(parent) }
@@ -255,6 +259,30 @@ fn three_processes_carry_on_after_a_sigkill_and_the_fourth_rejoins() {
     );
     let is_its_share = |block: &Block| block.ids.start / 100 % 4 == 1;
     assert!(blocks.iter().any(|block| is_its_share(block) && block.builder != 1));
+}
+
+#[test]
+fn nodes_on_shared_memory_survive_a_sigkill_and_leave_no_file() {
+    if !evfab_test_support::connectionless().contains(&"shm") {
+        return;
+    }
+    let files_of = |process: Pid| {
+        let start = format!("evfab-{}-", process.as_raw_nonzero());
+        let names = std::fs::read_dir("/dev/shm").unwrap().map(|entry| entry.unwrap().file_name());
+        names.filter(|name| name.to_string_lossy().starts_with(&start)).count()
+    };
+    let folder = tempfile::tempdir().unwrap();
+    let mut run = LocalRun::start_on("shm", 4, folder.path(), RELAXED);
+    let mut processes: Vec<_> = (0..4).map(|rank| run.process_of(rank)).collect();
+    await_whole_events(folder.path(), 4);
+    assert!(processes.iter().all(|process| files_of(*process) == 1));
+    kill_process(processes[1], Signal::KILL).unwrap();
+    processes.push(run.process_of(1));
+    await_blocks(folder.path(), 4, |blocks| blocks.iter().any(|block| block.missing == [1]));
+    await_whole_events(folder.path(), 4);
+    let summary = run.interrupt();
+    assert!(summary["nodes_died"] == 1 && summary["events_corrupt"] == 0, "{summary}");
+    assert_eq!(processes.into_iter().map(files_of).sum::<usize>(), 0);
 }
 
 #[test]
