@@ -3,16 +3,18 @@
 mod shim;
 
 use std::io::{BufRead, BufReader};
-use std::net::SocketAddr;
-use std::process::Stdio;
+use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
 use evfab_api::prelude::*;
-use evfab_api::{AcceptOptions, Capabilities, ConnectOptions, ErrorKind, EventKind};
+use evfab_api::{AcceptOptions, Capabilities, ConnectOptions, ErrorKind, Event, EventKind};
 use evfab_libfabric::{LibfabricTransport, Library, Options};
 use evfab_test_support::*;
 
 const MOMENT: Duration = Duration::from_millis(100);
+const PATIENCE: Duration = Duration::from_secs(60);
+/// Has the address that a client in another process connects to.
+const SERVER: &str = "EVFAB_TEST_SERVER";
 /// The fields of `state` in `demanding.c`.
 const ADDRESSES: usize = 0;
 const SENDS: usize = 8;
@@ -38,7 +40,7 @@ fn replace_client(pair: &mut Fabrics, client: LibfabricTransport) -> LibfabricTr
 fn poll_until(pair: &mut Fabrics, holds: impl Fn(&Fabrics) -> bool) {
     let began = Instant::now();
     while !holds(pair) {
-        assert!(began.elapsed() < Duration::from_secs(60));
+        assert!(began.elapsed() < PATIENCE);
         pair.poll();
     }
 }
@@ -165,7 +167,7 @@ fn ends_on_different_fabrics_are_told_so() {
     ] {
         let mut pair = Pair::new(open(client), open(server));
         let acceptor = pair.listen().unwrap();
-        let options = ConnectOptions::new().timeout(Duration::from_secs(60));
+        let options = ConnectOptions::new().timeout(PATIENCE);
         let channel = pair.ends[0].connect(&acceptor.local_addr().into(), &options).unwrap();
         let message = pair.next(0, channel.id()).unwrap_err().to_string();
         assert!(message.contains(words), "{client} to {server}: {message}");
@@ -188,47 +190,66 @@ fn two_versions_of_shm_refuse_each_other() {
     });
 }
 
+/// Starts the current test again, as a client of `acceptor`.
+fn start_client(acceptor: &impl Acceptor) -> Child {
+    let mut command = this_test_alone();
+    command.env(SERVER, acceptor.local_addr().to_string()).stdout(Stdio::piped()).spawn().unwrap()
+}
+
+fn connect_to_server(transport: &LibfabricTransport) -> impl Channel + use<> {
+    let address = std::env::var(SERVER).unwrap().parse().unwrap();
+    transport.connect(&address, &ConnectOptions::new().timeout(PATIENCE)).unwrap()
+}
+
+fn accept_client<A: Acceptor>(pair: &mut Fabrics, acceptor: &A) -> A::Channel {
+    let Ok(EventKind::Request(request)) = pair.next(1, acceptor.id()) else { panic!("no request") };
+    let channel = acceptor.accept(request, &AcceptOptions::new().timeout(PATIENCE)).unwrap();
+    assert!(matches!(pair.next(1, channel.id()), Ok(EventKind::Connected)));
+    channel
+}
+
 #[test]
 fn shm_serves_more_peers_in_turn_than_its_address_vector_holds() {
-    alone(|| {
-        if !has_shm() {
-            return;
+    const PEERS: usize = 300;
+    if is_alone() {
+        let (transport, mut events) = (open("shm"), Vec::new());
+        // Each channel has an endpoint of its own, which goes once the server has let go of it.
+        for _ in 0..PEERS {
+            let channel = connect_to_server(&transport);
+            while !events.drain(..).any(|event: Event| matches!(event.kind, EventKind::Connected)) {
+                assert!(transport.next_events(&mut events, Some(PATIENCE)) > 0);
+            }
+            drop(channel);
+            while files_of(std::process::id()) > 0 {
+                transport.next_events(&mut events, Some(MOMENT / 100));
+            }
         }
+    } else if has_shm() {
         let mut pair = pair_on("shm");
         let (acceptor, lasting) = (pair.listen().unwrap(), pair.link().unwrap());
-        let first_client = replace_client(&mut pair, open("shm"));
-        for _ in 0..300 {
-            let link = pair.link_through(&acceptor).unwrap();
-            pair.exchange(&link, 100).unwrap();
-            end_link(&mut pair, link);
-            replace_client(&mut pair, open("shm"));
+        let client = start_client(&acceptor);
+        for _ in 0..PEERS {
+            let channel = accept_client(&mut pair, &acceptor);
+            assert_eq!(pair.next(1, channel.id()).unwrap_err().kind(), ErrorKind::PeerClosed);
         }
-        replace_client(&mut pair, first_client);
+        assert_success(&client.wait_with_output().unwrap());
         pair.exchange(&lasting, 100).unwrap();
-        drop((lasting, acceptor, pair));
-        assert_eq!(files_of(std::process::id()), 0);
-    });
+    }
 }
 
 #[test]
 fn a_killed_peer_closes_its_channel_and_leaves_no_file() {
-    const SERVER: &str = "EVFAB_TEST_SERVER";
     if is_alone() {
-        let address: SocketAddr = std::env::var(SERVER).unwrap().parse().unwrap();
         let (transport, mut events) = (open("shm"), Vec::new());
-        let _channel = transport.connect(&address.into(), &ConnectOptions::new()).unwrap();
-        while transport.next_events(&mut events, Some(Duration::from_secs(60))) > 0 {
+        let _channel = connect_to_server(&transport);
+        while transport.next_events(&mut events, Some(PATIENCE)) > 0 {
             println!("\nconnected");
         }
     } else if has_shm() {
         let mut pair = pair_on("shm");
         let acceptor = pair.listen().unwrap();
-        let mut command = this_test_alone();
-        command.env(SERVER, acceptor.local_addr().to_string()).stdout(Stdio::piped());
-        let mut peer = command.spawn().unwrap();
-        let Ok(EventKind::Request(request)) = pair.next(1, acceptor.id()) else { panic!() };
-        let channel = acceptor.accept(request, &AcceptOptions::new()).unwrap();
-        assert!(matches!(pair.next(1, channel.id()), Ok(EventKind::Connected)));
+        let mut peer = start_client(&acceptor);
+        let channel = accept_client(&mut pair, &acceptor);
         let mut lines = BufReader::new(peer.stdout.take().unwrap()).lines();
         assert!(lines.any(|line| line.unwrap() == "connected"));
 

@@ -16,13 +16,16 @@ use slab::Slab;
 use super::flow::{Halt, Wire};
 use super::frame::Mark;
 use super::shm::{self, OwnedFile};
-use crate::Library;
 use crate::ffi::{Arrival, Destination, Frames, Info, Posted, Query};
 use crate::os::watch;
+use crate::{Library, host};
 
 const SHM_PEERS: usize = 256;
 /// Frames that the provider holds for one peer, so that a stalled one leaves some for the others.
 const MAX_IN_FLIGHT: usize = 32;
+/// Without this, rxm over verbs posts to a connection that it has just freed, if a message comes as
+/// it closes (`rxm_close_conn`).
+const SHARED_RECEIVES: (&str, &str) = ("FI_OFI_RXM_USE_SRX", "1");
 
 /// What endpoints are opened from.
 pub(super) struct Plan {
@@ -101,7 +104,11 @@ impl Port {
             }
         };
         let name = plan.is_shm.then(shm::new_name);
-        let frames = Frames::open(offer, plan.frame_size, name.as_deref(), plan.sleeper.is_some())?;
+        let is_rxm = offer.provider() == "verbs;ofi_rxm";
+        let setting = (is_rxm && !host::is_set(SHARED_RECEIVES.0)).then_some(SHARED_RECEIVES);
+        let frames = host::with_variables(setting.as_slice(), || {
+            Frames::open(offer, plan.frame_size, name.as_deref(), plan.sleeper.is_some())
+        })?;
         let station = frames.station();
         let (file, name) = (name.map(|name| shm::own(station, name)).transpose()?, station.name()?);
         let watch = match &plan.sleeper {

@@ -16,9 +16,6 @@ use crate::{host, lock};
 
 /// Bytes in an endpoint's name. No provider's is longer.
 pub(crate) const MAX_NAME: usize = 256;
-/// Without this, rxm over verbs posts to a connection that it has just freed, if a message comes as
-/// it closes (`rxm_close_conn`).
-const SHARED_RECEIVES: (&str, &str) = ("FI_OFI_RXM_USE_SRX", "1");
 
 /// An entry of one station's address vector.
 pub(crate) struct Destination(pub(super) fi_addr_t);
@@ -55,12 +52,9 @@ impl Station {
             })
         }?;
         // SAFETY: the domain is open, and was made from this offer, which outlives the endpoint.
-        let open = || unsafe {
+        let endpoint = host::keeping_handlers(|| unsafe {
             Object::open(Call::Endpoint, |out| fi_endpoint(domain, info, out, ptr::null_mut()))
-        };
-        let is_rxm = completions.domain.fabric.info.provider() == "verbs;ofi_rxm";
-        let setting = (is_rxm && !host::is_set(SHARED_RECEIVES.0)).then_some(SHARED_RECEIVES);
-        let endpoint = host::keeping_handlers(|| host::with_variables(setting.as_slice(), open))?;
+        })?;
         let base = memory.as_mut_ptr().expose_provenance();
         let parts = Parts { regions: Mutex::default(), addresses, completions, memory };
         let station =
