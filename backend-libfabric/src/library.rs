@@ -23,9 +23,10 @@ const SETTINGS: &[(&str, &str)] = &[
     // Otherwise libinfinipath takes over six signals.
     ("IPATH_NO_BACKTRACE", "1"),
 ];
-/// rxm asks for 256 completions for each peer that this allows, by default for 1,024. Soft-RoCE has
-/// room for 32,767.
-const SOFT_ROCE_PEERS: (&str, &str) = ("FI_UNIVERSE_SIZE", "127");
+/// By default rxm asks for a completion queue for 1,024 peers, several times what soft-RoCE has room
+/// for, and pins 64 MiB of receives. These hold where the user has not set them.
+const FOR_SOFT_ROCE: [(&str, &str); 2] =
+    [("FI_UNIVERSE_SIZE", "127"), ("FI_OFI_RXM_MSG_RX_SIZE", "128")];
 
 static NOT_INSTALLED: Cause = Cause::lasting(
     ErrorKind::Unavailable,
@@ -123,8 +124,8 @@ fn settings() -> Vec<(&'static str, &'static str)> {
         .map(|device| std::fs::read_to_string(device.path().join("node_desc")).unwrap_or_default())
         .collect();
     let only_soft_roce = !kinds.is_empty() && kinds.iter().all(|kind| kind.trim() == "rxe");
-    let needs_fewer_peers = only_soft_roce && !host::is_set(SOFT_ROCE_PEERS.0);
-    SETTINGS.iter().copied().chain(needs_fewer_peers.then_some(SOFT_ROCE_PEERS)).collect()
+    let more = FOR_SOFT_ROCE.iter().filter(|(name, _)| only_soft_roce && !host::is_set(name));
+    SETTINGS.iter().chain(more).copied().collect()
 }
 
 fn explain(
