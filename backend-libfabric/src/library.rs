@@ -23,6 +23,10 @@ const SETTINGS: &[(&str, &str)] = &[
     // Otherwise libinfinipath takes over six signals.
     ("IPATH_NO_BACKTRACE", "1"),
 ];
+/// By default rxm asks for a completion queue for 1,024 peers, several times what soft-RoCE has room
+/// for, and pins 64 MiB of receives. These hold where the user has not set them.
+const FOR_SOFT_ROCE: [(&str, &str); 2] =
+    [("FI_UNIVERSE_SIZE", "127"), ("FI_OFI_RXM_MSG_RX_SIZE", "128")];
 
 static NOT_INSTALLED: Cause = Cause::lasting(
     ErrorKind::Unavailable,
@@ -85,7 +89,7 @@ impl Library {
             return Ok(*library);
         }
         let first = loaded.first().map(|(_, library)| *library);
-        let api = host::keeping_handlers(|| host::with_variables(SETTINGS, || Api::load(path)))
+        let api = host::keeping_handlers(|| host::with_variables(&settings(), || Api::load(path)))
             .map_err(|error| explain(path, &error, if_absent, first))?;
         host::exit::guard_library();
         let (version, file) = (api.version(), api.file().unwrap_or_else(|| path.into()));
@@ -112,6 +116,16 @@ impl Library {
     pub(crate) fn api(&self) -> &'static Api {
         &self.0.api
     }
+}
+
+fn settings() -> Vec<(&'static str, &'static str)> {
+    let devices = std::fs::read_dir("/sys/class/infiniband").into_iter().flatten().flatten();
+    let kinds: Vec<_> = devices
+        .map(|device| std::fs::read_to_string(device.path().join("node_desc")).unwrap_or_default())
+        .collect();
+    let only_soft_roce = !kinds.is_empty() && kinds.iter().all(|kind| kind.trim() == "rxe");
+    let more = FOR_SOFT_ROCE.iter().filter(|(name, _)| only_soft_roce && !host::is_set(name));
+    SETTINGS.iter().chain(more).copied().collect()
 }
 
 fn explain(
