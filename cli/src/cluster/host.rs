@@ -122,7 +122,8 @@ impl fmt::Display for Host {
 
 /// Shared memory joins no two hosts.
 pub(super) fn is_local_only(provider: &str) -> bool {
-    provider.split(':').next() == Some("shm")
+    let name = provider.split(':').next().unwrap_or_default();
+    ["shm", "sm2"].iter().any(|local| name.eq_ignore_ascii_case(local))
 }
 
 /// The work of a [`Task::DescribeHost`](super::Task::DescribeHost): opens the providers that were

@@ -165,6 +165,7 @@ fn bad_usage_is_refused_before_anything_waits() {
         ("conformance --connect 127.0.0.1:0 --token a", "port 0"),
         ("conformance --listen 127.0.0.1:0 --backend sim", "cannot join two hosts"),
         ("conformance --listen 127.0.0.1:0 --backend shm", "cannot join two hosts"),
+        ("events --listen 127.0.0.1:0 --backend SHM:rdm", "cannot join two hosts"),
         ("conformance --listen 127.0.0.1:0 --html no/such/folder", "no/such/folder"),
         ("conformance --rendezvous 127.0.0.1:1", "no launcher"),
         ("conformance --rank 0", "needs --ranks"),

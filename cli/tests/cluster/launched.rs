@@ -65,6 +65,28 @@ fn the_suite_passes_on_four_hosts() {
 }
 
 #[test]
+fn connectionless_endpoints_cross_hosts() {
+    let script = "launch conformance --strict --backend tcp:rdm --filter killed_peer --json";
+    let Some(lab) = in_lab(script) else { return };
+    assert_eq!(lab.text("status"), "0\n");
+    let report = lab.json("out");
+    assert_eq!(report["hosts"][2]["backends"][0]["address"], "10.77.0.12");
+    assert_eq!(column(&report["links"], "status"), json!(vec!["passed"; 6]));
+    assert_eq!(column(&report["runs"], "backend"), json!(vec!["tcp:rdm"; 2]));
+}
+
+#[test]
+fn shared_memory_is_not_chosen_even_when_there_is_nothing_else() {
+    let script = "export FI_PROVIDER=shm
+        evfab conformance --filter a_batch --json >alone.json
+        launch conformance";
+    let Some(lab) = in_lab(script) else { return };
+    assert_eq!(column(&lab.json("alone.json")["runs"], "backend"), json!(["sim", "shm"]));
+    assert_eq!(lab.text("status"), "2\n");
+    assert_has(lab.text("log"), &["no rank has a provider to run on"]);
+}
+
+#[test]
 fn a_pair_whose_traffic_is_dropped_is_named_and_can_be_rerun() {
     let script = format!(
         r#"drop host2 10.77.0.13
