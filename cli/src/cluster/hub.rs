@@ -9,6 +9,7 @@ use super::door::Door;
 use super::handshake::{Applicant, Identity, Welcome};
 use super::host::{Findings, Host, Standing};
 use super::peer::{Peer, RemoteProcess};
+use super::pmi::Pmi;
 use super::task::{Assignment, Exit, Heard, Task};
 use super::wire::Ending;
 use super::{Launcher, Seat};
@@ -41,7 +42,7 @@ pub(crate) struct Hub {
 impl Hub {
     /// Admits ranks until all have come or the time is up.
     pub(super) fn gather(
-        mut door: Door,
+        (mut door, names): (Door, Option<Pmi>),
         seat: &Seat,
         us: &Identity,
         backend: &BackendArgs,
@@ -80,7 +81,26 @@ impl Hub {
                 tracing::warn!(%error, "cannot admit a rank");
             }
         }
+        if let Some(names) = names.filter(|_| !hub.is_interrupted()) {
+            hub.name_the_cut_off(names, us, seat.start_timeout);
+        }
         Ok(hub)
+    }
+
+    /// An absent rank that reached the launcher's name service did start.
+    fn name_the_cut_off(&mut self, mut names: Pmi, us: &Identity, waited: Duration) {
+        let hosts = self.members.iter_mut().map(|member| &mut member.host);
+        for host in hosts.filter(|host| host.status == Standing::Absent) {
+            let Ok(name) = names.look_up(host.rank) else { return };
+            if name.is_some() {
+                host.name = name;
+                host.problem = Some(format!(
+                    "started, but did not reach rank 0 ({}) within {waited:?}: check the link \
+                     between the two",
+                    us.host
+                ));
+            }
+        }
     }
 
     fn admit(&mut self, applicant: Applicant, us: &Identity) -> std::io::Result<()> {

@@ -46,16 +46,17 @@ impl Pmi {
         Ok(fields.find(|(key, _)| *key == field).map(|(_, value)| value.into()))
     }
 
-    /// The value has no spaces, and less than 900 bytes.
-    pub(super) fn publish(&mut self, value: &str) -> io::Result<()> {
-        match self.ask(&format!("publish_name service={} port={value}", self.service), "rc")? {
+    /// Each rank publishes one value, which has no spaces and less than 900 bytes.
+    pub(super) fn publish(&mut self, rank: usize, value: &str) -> io::Result<()> {
+        let command = format!("publish_name service={}-{rank} port={value}", self.service);
+        match self.ask(&command, "rc")? {
             Some(code) if code != "0" => Err(io::Error::other("it refused to publish a name")),
             _ => Ok(()),
         }
     }
 
-    pub(super) fn look_up(&mut self) -> io::Result<Option<String>> {
-        self.ask(&format!("lookup_name service={}", self.service), "port")
+    pub(super) fn look_up(&mut self, rank: usize) -> io::Result<Option<String>> {
+        self.ask(&format!("lookup_name service={}-{rank}", self.service), "port")
     }
 }
 

@@ -129,8 +129,8 @@ impl Seat {
         self.launch.as_ref()?.pmi_fd.filter(|_| self.rendezvous.is_none() || self.token.is_none())
     }
 
-    /// Rank 0 listens, and lets the others know where.
-    pub(super) fn open_door(&self, command: &str) -> Result<Door, Failure> {
+    /// Rank 0 listens, and lets the others know where. It keeps the name service, if it used one.
+    pub(super) fn open_door(&self, command: &str) -> Result<(Door, Option<Pmi>), Failure> {
         let token = self.token.clone().map_or_else(Token::random, Ok)?;
         let door = Door::open(self.rendezvous.as_ref(), token.clone()).map_err(|error| {
             let at = self.rendezvous.as_ref().map_or("any port".into(), Address::to_string);
@@ -147,13 +147,14 @@ impl Seat {
             Some(at) => Some(SocketAddr::new(at.ip(), port).into()),
             None => Address::new(address.host_name()?, port).ok(),
         });
-        if let Some(fd) = self.pmi_fd() {
+        let mut names = self.pmi_fd().map(Pmi::open).transpose().map_err(no_name_service)?;
+        if let Some(names) = &mut names {
             let addresses: Vec<_> = match address {
                 Some(address) => vec![address.to_string()],
                 None => door.addresses_of_this_host()?.iter().map(SocketAddr::to_string).collect(),
             };
             let value = format!("{},{}", new_token.unwrap_or_default(), addresses.join(","));
-            Pmi::open(fd).and_then(|mut pmi| pmi.publish(&value)).map_err(no_name_service)?;
+            names.publish(0, &value).map_err(no_name_service)?;
         } else if let Some(address) = address.filter(|_| self.launch.is_none()) {
             let (token, patience) = (new_token.unwrap_or("...".into()), self.start_timeout);
             let address = crate::values::shell_word(&address.to_string());
@@ -170,7 +171,7 @@ impl Seat {
                 )
             });
         }
-        Ok(door)
+        Ok((door, names))
     }
 
     /// Any other rank finds rank 0.
@@ -195,8 +196,11 @@ impl Seat {
 
     fn look_up(&self, fd: i32) -> Result<String, Failure> {
         let (mut pmi, began) = (Pmi::open(fd).map_err(no_name_service)?, Instant::now());
+        // Should this rank not get through, rank 0 can still tell that it started, and where.
+        let host = host::this_name().replace(|c: char| !c.is_ascii_graphic() || c == '=', "_");
+        pmi.publish(self.rank, &host).map_err(no_name_service)?;
         while began.elapsed() < self.start_timeout {
-            if let Some(published) = pmi.look_up().map_err(no_name_service)? {
+            if let Some(published) = pmi.look_up(0).map_err(no_name_service)? {
                 return Ok(published);
             }
             std::thread::sleep(RETRY_EVERY);

@@ -111,6 +111,18 @@ fn a_pair_whose_traffic_is_dropped_is_named_and_can_be_rerun() {
 }
 
 #[test]
+fn a_rank_that_is_cut_off_from_rank_0_is_told_from_one_that_never_starts() {
+    let script = "export absent=3; drop host2 10.77.0.10
+        launch conformance --links-only --start-timeout 5 --json";
+    let Some(lab) = in_lab(script) else { return };
+    assert_eq!(lab.text("status"), "1\n");
+    let report = lab.json("out");
+    assert_has(&report["problems"][0], &["rank 2 (host2) started", "reach rank 0 (host0)"]);
+    assert_has(&report["problems"][1], &["rank 3 did not join"]);
+    assert_eq!(column(&having(&report["links"], "status", "passed"), "ranks"), json!([[0, 1]]));
+}
+
+#[test]
 fn a_link_that_fails_during_the_suite_ends_that_suite_only() {
     let script = format!(
         "launch conformance --backend tcp --filter retries_end {ALL_REPORTS} &
