@@ -16,6 +16,12 @@ impl Mark {
         Self(random << 16 | index as u64)
     }
 
+    /// Of the channel that a frame is for.
+    #[inline]
+    pub(super) fn of(frame: &[u8]) -> Option<Self> {
+        read_words(frame).map(|([mark], _)| Self(mark))
+    }
+
     #[inline]
     pub(super) fn index(self) -> usize {
         usize::from(self.0 as u16)
@@ -101,6 +107,14 @@ impl Header {
             credits: (rest >> 48) as u16,
         };
         Some((header, body))
+    }
+
+    /// Like `read`, for the last frame of a message with this sequence number and for no other.
+    #[inline(always)]
+    pub(super) fn read_whole_message(frame: &[u8], sequence: u16) -> Option<(Self, &[u8])> {
+        let ([_, rest], _) = read_words(frame)?;
+        let wanted = Kind::Message as u32 | 1 << 8 | u32::from(sequence) << 16;
+        if rest as u32 == wanted { Self::read(frame) } else { None }
     }
 }
 

@@ -127,14 +127,14 @@ unsafe impl Provider for Connectionless {
         _: SendMode,
         op: OpId,
     ) -> Result<(), RawError> {
-        // SAFETY: the caller's promise is passed on, and the spans are only read.
-        let data = unsafe { Spans::new(message) };
-        if let Some(link) = self.links.get(channel.index())
+        if let [only] = message
+            && let Some(link) = self.links.get(channel.index())
             && matches!(link.stage, Stage::Open)
             && let Some(seat) = &link.seat
             && let Some(mut route) = self.ports.route(seat, link.mark)
         {
-            match link.flow.send_at_once(&mut route, &data) {
+            // SAFETY: the caller's promise is passed on, and the spans are only read.
+            match link.flow.send_at_once(&mut route, &unsafe { Spans::new(&[*only]) }) {
                 Ok(true) => {
                     self.links.done.push(Entry::Done { op, len: 0 });
                     return Ok(());
@@ -144,7 +144,8 @@ unsafe impl Provider for Connectionless {
             }
         }
         let reachable = message.iter().all(|segment| segment.descriptor == REACHABLE);
-        self.post(channel, op, Work::Message { data, reachable })
+        // SAFETY: as above.
+        self.post(channel, op, Work::Message { data: unsafe { Spans::new(message) }, reachable })
     }
 
     #[inline]

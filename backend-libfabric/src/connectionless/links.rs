@@ -53,6 +53,16 @@ impl Link {
             due.push(self.id.index());
         }
     }
+
+    /// After a frame came. Returns whether something should leave in this poll.
+    #[inline(always)]
+    fn follow_up(&mut self, due: &mut Vec<usize>) -> bool {
+        let urgent = self.flow.is_urgent();
+        if urgent || self.flow.owes_credits() {
+            self.make_due(due);
+        }
+        urgent
+    }
 }
 
 pub(super) struct Links {
@@ -114,38 +124,49 @@ impl Links {
             }
             Halt::BrokenProtocol => self.fail(index, RawError::new(errno::EPROTO, 0)),
             Halt::Withdrawn => self.end(index, None, Vec::new()),
-            // This is how providers over connections flush what a closing peer did not take.
-            Halt::Fabric(raw) if raw.call.is_none() => self.lose_frame(index, raw),
             Halt::Fabric(raw) => self.fail(index, raw),
         }
     }
 
-    fn lose_frame(&mut self, index: usize, raw: RawError) {
-        let peer_gone = matches!(raw.err, errno::ECANCELED | errno::EIO | errno::ENOTCONN);
-        self.end(index, (!peer_gone).then_some(raw), Vec::new());
+    /// Completions go to `done`, and never to `self.done`.
+    #[inline(always)]
+    pub(super) fn on_news(&mut self, news: News<'_>, done: &mut Batch) {
+        match news {
+            News::Frame(frame) => self.on_frame(frame, done),
+            News::SendFailed(mark, raw) => self.on_send_failed(mark, raw),
+        }
     }
 
-    #[inline(always)]
-    pub(super) fn on_news(&mut self, news: News<'_>) {
-        match news {
-            News::Frame(frame) => self.on_frame(frame),
-            News::SendFailed(mark, raw) => {
-                if self.get(mark.index()).is_some_and(|link| link.mark == mark) {
-                    self.halt(mark.index(), Halt::Fabric(raw));
-                }
-            }
+    #[cold]
+    fn on_send_failed(&mut self, mark: Mark, raw: RawError) {
+        if self.get(mark.index()).is_some_and(|link| link.mark == mark) {
+            // This is how providers over connections flush what a closing peer did not take.
+            let peer_gone = matches!(raw.err, errno::ECANCELED | errno::EIO | errno::ENOTCONN);
+            self.end(mark.index(), (!peer_gone).then_some(raw), Vec::new());
         }
     }
 
     /// Drops what is for no channel of today: it may be for an earlier one, or an earlier process.
     #[inline(always)]
-    fn on_frame(&mut self, frame: &[u8]) {
-        let Some((header, body)) = Header::read(frame) else { return };
-        let index = header.mark.index();
-        let Some(Some(link)) = self.all.get_mut(index) else { return };
-        if link.mark != header.mark {
+    fn on_frame(&mut self, frame: &[u8], done: &mut Batch) {
+        let Some(mark) = Mark::of(frame) else { return };
+        let Some(Some(link)) = self.all.get_mut(mark.index()) else { return };
+        if link.mark != mark {
             return;
         }
+        if matches!(link.stage, Stage::Open) && link.flow.take_whole_message(frame, done).is_some()
+        {
+            self.urgent |= link.follow_up(&mut self.due);
+        } else {
+            self.on_any_frame(mark.index(), frame, done);
+        }
+    }
+
+    #[inline(never)]
+    fn on_any_frame(&mut self, index: usize, frame: &[u8], done: &mut Batch) {
+        let (Some((header, body)), Some(link)) = (Header::read(frame), &mut self.all[index]) else {
+            return;
+        };
         if matches!(header.kind, Kind::Probe | Kind::Echo) {
             return self.on_probe(header, body);
         }
@@ -153,14 +174,10 @@ impl Links {
         if !matches!(link.stage, Stage::Open | Stage::Joined(_)) {
             return;
         }
-        if let Err(halt) = link.flow.on_frame(header, body, &self.regions, &mut self.done) {
+        if let Err(halt) = link.flow.on_frame(header, body, &self.regions, done) {
             return self.halt(index, halt);
         }
-        let urgent = link.flow.is_urgent();
-        self.urgent |= urgent;
-        if urgent || link.flow.owes_credits() {
-            link.make_due(&mut self.due);
-        }
+        self.urgent |= link.follow_up(&mut self.due);
         if link.flow.gap().is_some() && !self.watched.contains(&link.id) {
             self.watched.push(link.id);
         }

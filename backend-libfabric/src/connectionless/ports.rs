@@ -56,7 +56,7 @@ struct Peer {
     _in_this_process: Option<Arc<OwnedFile>>,
 }
 
-struct Port {
+pub(super) struct Port {
     peers: Slab<Peer>,
     by_name: HashMap<Vec<u8>, usize>,
     frames: Frames<Sender>,
@@ -143,6 +143,30 @@ impl Port {
             reached,
             _in_this_process,
         }))
+    }
+
+    /// Reads the completion queue once, and returns whether it had anything.
+    #[inline(always)]
+    pub(super) fn read(&mut self, mut take: impl FnMut(News<'_>)) -> Result<bool, RawError> {
+        let mut freed_a_peer = false;
+        let found = self.frames.read(
+            #[inline(always)]
+            |arrival| match arrival {
+                Arrival::Received(frame) => take(News::Frame(frame)),
+                Arrival::Sent(sender, outcome) => {
+                    let peer = &mut self.peers[sender.peer];
+                    peer.in_flight -= 1;
+                    freed_a_peer |= peer.seats == 0 && peer.in_flight == 0;
+                    if let Err(raw) = outcome {
+                        take(News::SendFailed(sender.channel, raw));
+                    }
+                }
+            },
+        );
+        if freed_a_peer {
+            self.remove_unused_peers();
+        }
+        found
     }
 
     fn remove_peer(&self, peer: Peer) {
@@ -262,36 +286,23 @@ impl Ports {
     /// `channel` comes back if a frame fails later.
     #[inline]
     pub(super) fn route(&mut self, seat: &Seat, channel: Mark) -> Option<Route<'_>> {
-        let (port, key) = (self.open.get_mut(seat.port)?.as_mut()?, seat.peer?);
+        let (port, key) = (self.get(seat.port)?, seat.peer?);
         let sender = Sender { peer: key, channel };
         Some(Route { frames: &mut port.frames, peer: port.peers.get_mut(key)?, sender })
     }
 
-    /// Reads one endpoint's queue once, and returns whether it had anything.
     #[inline]
-    pub(super) fn read(
-        &mut self,
-        index: usize,
-        mut take: impl FnMut(News<'_>),
-    ) -> Result<bool, RawError> {
-        let Some(Some(port)) = self.open.get_mut(index) else { return Ok(false) };
-        let mut freed_a_peer = false;
-        let found = port.frames.read(|arrival| match arrival {
-            Arrival::Received(frame) => take(News::Frame(frame)),
-            Arrival::Sent(sender, outcome) => {
-                let peer = &mut port.peers[sender.peer];
-                peer.in_flight -= 1;
-                freed_a_peer |= peer.seats == 0 && peer.in_flight == 0;
-                outcome
-                    .err()
-                    .into_iter()
-                    .for_each(|raw| take(News::SendFailed(sender.channel, raw)));
-            }
-        });
-        if freed_a_peer {
-            port.remove_unused_peers();
+    pub(super) fn get(&mut self, index: usize) -> Option<&mut Port> {
+        self.open.get_mut(index)?.as_mut()
+    }
+
+    /// The endpoint, if there is exactly one.
+    #[inline]
+    pub(super) fn only(&mut self) -> Option<&mut Port> {
+        match &mut self.open[..] {
+            [only] => only.as_mut(),
+            _ => None,
         }
-        found
     }
 
     /// Whether it is safe to sleep on the queues.

@@ -31,14 +31,37 @@ fn send_probe(link: &mut Link, route: &mut Route<'_>) -> Result<(), Halt> {
 }
 
 impl Connectionless {
-    #[inline]
+    #[inline(never)]
     pub(super) fn poll(&mut self, batch: &mut Batch) -> Polled {
+        let links = &mut self.links;
+        let is_calm = links.done.is_empty() && links.due.is_empty() && links.failed.is_empty();
+        let Some(port) = self.ports.only().filter(|_| is_calm) else {
+            return self.poll_everything(batch);
+        };
+        match port.read(
+            #[inline(always)]
+            |news| links.on_news(news, batch),
+        ) {
+            Ok(false) => Polled::Empty,
+            Ok(true) => {
+                if self.links.urgent {
+                    self.pump_due();
+                    self.hand_over(batch);
+                }
+                Polled::Entries
+            }
+            Err(raw) => Polled::Broken(raw),
+        }
+    }
+
+    #[inline(never)]
+    fn poll_everything(&mut self, batch: &mut Batch) -> Polled {
         if !self.links.failed.is_empty() {
             return self.report_failure(batch);
         }
-        let mut busy = !self.links.due.is_empty() && self.pump_due();
+        let mut busy = self.pump_due();
         for port in 0..self.ports.count() {
-            match self.ports.read(port, |news| self.links.on_news(news)) {
+            match self.read_port(port) {
                 Ok(found) => busy |= found,
                 Err(raw) => return Polled::Broken(raw),
             }
@@ -46,19 +69,19 @@ impl Connectionless {
         if self.links.urgent {
             self.pump_due();
         }
-        if self.links.done.is_empty() {
-            return if busy { Polled::Entries } else { Polled::Empty };
-        }
-        self.hand_over(batch)
+        if busy || !self.links.done.is_empty() { self.hand_over(batch) } else { Polled::Empty }
     }
 
-    #[inline]
+    fn read_port(&mut self, index: usize) -> Result<bool, RawError> {
+        let Some(port) = self.ports.get(index) else { return Ok(false) };
+        let mut done = std::mem::take(&mut self.links.done);
+        let found = port.read(|news| self.links.on_news(news, &mut done));
+        self.links.done = done;
+        found
+    }
+
     fn hand_over(&mut self, batch: &mut Batch) -> Polled {
-        if batch.is_empty() {
-            std::mem::swap(batch, &mut self.links.done);
-        } else {
-            batch.append(&mut self.links.done);
-        }
+        batch.append(&mut self.links.done);
         Polled::Entries
     }
 
@@ -74,7 +97,7 @@ impl Connectionless {
     /// Takes in all that has reached an endpoint. A failure is left for the next poll to find.
     pub(super) fn drain(&mut self, port: usize) {
         for _ in 0..DRAINING_READS {
-            if self.ports.read(port, |news| self.links.on_news(news)) != Ok(true) {
+            if self.read_port(port) != Ok(true) {
                 return;
             }
         }
@@ -89,7 +112,10 @@ impl Connectionless {
             let index = self.links.due[position];
             if let Some(link) = self.links.get(index).filter(|link| link.due) {
                 link.due = false;
-                moved |= self.pump(index);
+                let is_settled = matches!(link.stage, Stage::Open)
+                    && !link.flow.is_urgent()
+                    && !link.flow.owes_credits();
+                moved |= !is_settled && self.pump(index);
             }
         }
         self.links.due.drain(..count);

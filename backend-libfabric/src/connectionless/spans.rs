@@ -48,34 +48,40 @@ impl Spans {
     }
 
     /// Fills `frame` from `offset` on.
-    #[inline]
+    #[inline(always)]
     pub(super) fn read_at(&self, offset: usize, frame: &mut [u8]) {
         let space = frame.as_mut_ptr();
         // SAFETY: `visit` stays within the spans and within the length of the frame.
-        self.visit(offset, frame.len(), |at, piece, len| unsafe {
+        self.visit(offset, frame.len(), move |at, piece, len| unsafe {
             copy(piece, space.add(at), len)
         });
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn write_at(&self, offset: usize, bytes: &[u8]) {
         let from = bytes.as_ptr();
         // SAFETY: as above, and whoever made the spans vouched for writing.
-        self.visit(offset, bytes.len(), |at, piece, len| unsafe { copy(from.add(at), piece, len) });
+        self.visit(offset, bytes.len(), move |at, piece, len| unsafe {
+            copy(from.add(at), piece, len)
+        });
     }
 
     /// Calls `each` for the pieces of `len` bytes at `offset`, with how many bytes came before.
-    #[inline]
+    #[inline(always)]
     fn visit(&self, offset: usize, len: usize, each: impl Fn(usize, *mut u8, usize)) {
-        let end = offset.saturating_add(len);
-        if end > self.lens[0] {
-            self.pieces(offset..end).fold(0, |done, (piece, len)| {
-                each(done, piece, len);
-                done + len
-            });
-        } else if len > 0 {
+        if len > 0 && offset.checked_add(len).is_some_and(|end| end <= self.lens[0]) {
             each(0, self.starts[0].wrapping_add(offset), len);
+        } else {
+            self.visit_each(offset..offset.saturating_add(len), each);
         }
+    }
+
+    #[inline(never)]
+    fn visit_each(&self, range: Range<usize>, each: impl Fn(usize, *mut u8, usize)) {
+        self.pieces(range).fold(0, |done, (piece, len)| {
+            each(done, piece, len);
+            done + len
+        });
     }
 }
 

@@ -167,7 +167,7 @@ impl Completions {
 
     /// Makes progress, and passes on a batch of successes or one failure. Returns whether the
     /// queue had anything.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn read(&self, mut take: impl FnMut(RawCompletion)) -> Result<bool, RawError> {
         if exit::is_closed() {
             return Ok(false);
@@ -178,7 +178,10 @@ impl Completions {
         let Ok(count) = usize::try_from(count) else {
             return match count.unsigned_abs() as u64 {
                 FI_EAGAIN | FI_EINTR => Ok(false),
-                err if err == u64::from(FI_EAVAIL) => self.read_error().map(take).map(|()| true),
+                err if err == u64::from(FI_EAVAIL) => {
+                    take(self.read_error()?);
+                    Ok(true)
+                }
                 err => Err(RawError::of_call(Call::CqRead, err as i32)),
             };
         };

@@ -161,13 +161,15 @@ impl<T: Copy> Frames<T> {
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<Posted, RawError> {
         assert!(len <= self.layout.size);
-        let frame = if self.is_injected(len) { 0 } else { self.take_free()? };
-        // SAFETY: the frame is in the station's memory, and the provider does not have it.
-        fill(unsafe { &mut *self.layout.contents(frame, len) });
-        let len = self.layout.prefix + len;
-        if frame != 0 {
-            return self.post_send(frame, to, len, owner);
+        if !self.is_injected(len) {
+            let frame = self.take_free()?;
+            // SAFETY: the frame is in the station's memory, and the provider does not have it.
+            fill(unsafe { &mut *self.layout.contents(frame, len) });
+            return self.post_send(frame, to, self.layout.prefix + len, owner);
         }
+        // SAFETY: as above.
+        fill(unsafe { &mut *self.layout.contents(0, len) });
+        let len = self.layout.prefix + len;
         // SAFETY: the endpoint is open, and the provider reads the frame only during the call.
         let returned =
             unsafe { fi_inject(self.station.as_ptr(), self.layout.buffer(0).cast(), len, to.0) };
@@ -209,7 +211,7 @@ impl<T: Copy> Frames<T> {
     }
 
     /// Gives the provider the frames that were read. Those that it has no room for wait.
-    #[inline]
+    #[inline(never)]
     pub(crate) fn post_receives(&mut self) -> Result<(), RawError> {
         while let Some(&frame) = self.unposted.last() {
             let layout = &self.layout;
@@ -235,34 +237,41 @@ impl<T: Copy> Frames<T> {
     }
 
     /// Makes progress and reads the queue once. Returns whether it had anything.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn read(&mut self, mut take: impl FnMut(Arrival<'_, T>)) -> Result<bool, RawError> {
         // Only now, so that an answer to the last message did not wait for it.
-        self.post_receives()?;
+        if !self.unposted.is_empty() {
+            self.post_receives()?;
+        }
         let Self { station, layout, uses, unposted, free, .. } = self;
-        station.completions().read(|completion| {
-            let (context, outcome) = match completion {
-                RawCompletion::Done { context, len } => (context, Ok(len)),
-                RawCompletion::Failed { context, raw } => (context, Err(raw)),
-                RawCompletion::Notification { .. } => return,
-            };
-            let Some(frame) = layout.frame_of(context).filter(|frame| *frame < uses.len()) else {
-                return;
-            };
-            match std::mem::replace(&mut uses[frame], Use::Idle) {
-                Use::Idle => {}
-                Use::Sending(owner) => {
-                    free.push(frame);
-                    take(Arrival::Sent(owner, outcome.map(drop)));
+        station.completions().read(
+            #[inline(always)]
+            |completion| {
+                let (context, outcome) = match completion {
+                    RawCompletion::Done { context, len } => (context, Ok(len)),
+                    RawCompletion::Failed { context, raw } => (context, Err(raw)),
+                    RawCompletion::Notification { .. } => return,
+                };
+                let Some(frame) = layout.frame_of(context).filter(|frame| *frame < uses.len())
+                else {
+                    return;
+                };
+                match std::mem::replace(&mut uses[frame], Use::Idle) {
+                    Use::Idle => {}
+                    Use::Sending(owner) => {
+                        free.push(frame);
+                        take(Arrival::Sent(owner, outcome.map(drop)));
+                    }
+                    Use::Receiving => {
+                        unposted.push(frame);
+                        // What fits the prefix is the provider's own. A failure names no sender.
+                        let len =
+                            outcome.unwrap_or(0).saturating_sub(layout.prefix).min(layout.size);
+                        // SAFETY: the provider has given the frame back, and `len` is within it.
+                        take(Arrival::Received(unsafe { &*layout.contents(frame, len) }));
+                    }
                 }
-                Use::Receiving => {
-                    unposted.push(frame);
-                    // What fits the prefix is the provider's own. A failure names no sender.
-                    let len = outcome.unwrap_or(0).saturating_sub(layout.prefix).min(layout.size);
-                    // SAFETY: the provider has given the frame back, and `len` is within it.
-                    take(Arrival::Received(unsafe { &*layout.contents(frame, len) }));
-                }
-            }
-        })
+            },
+        )
     }
 }

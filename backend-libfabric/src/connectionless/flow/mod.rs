@@ -149,7 +149,11 @@ impl Flow {
             consumed: self.consumed as u16,
             credits: self.receives_posted,
         };
-        wire.transmit(Header::LEN + len, |frame| fill(self, header.write(frame)))?;
+        wire.transmit(
+            Header::LEN + len,
+            #[inline(always)]
+            |frame| fill(self, header.write(frame)),
+        )?;
         // A probe may be lost, so what it said does not count.
         if !matches!(kind, Kind::Probe | Kind::Echo) {
             (self.told, self.peer_waits) = ((self.receives_posted, self.consumed), false);
@@ -159,9 +163,16 @@ impl Flow {
     }
 
     /// The peer has taken `consumed` frames in all.
-    #[inline]
+    #[inline(always)]
     pub(super) fn acknowledge(&mut self, consumed: u64, done: &mut Batch) {
-        self.acknowledged = consumed.clamp(self.acknowledged, self.sent);
+        self.acknowledged = consumed.max(self.acknowledged).min(self.sent);
+        if !self.unacknowledged.is_empty() {
+            self.complete_acknowledged(done);
+        }
+    }
+
+    #[inline(never)]
+    fn complete_acknowledged(&mut self, done: &mut Batch) {
         while let Some(first) = self.unacknowledged.pop_front_if(|op| op.end <= self.acknowledged) {
             done.push(Entry::Done { op: first.op, len: 0 });
         }

@@ -22,8 +22,36 @@ impl Flow {
         self.receives_posted = self.receives_posted.wrapping_add(1);
     }
 
-    /// Takes any frame but a probe or an echo.
     #[inline(always)]
+    fn take_counts(&mut self, header: Header, done: &mut Batch) {
+        self.credits = self.credits.wrapping_add(lead(header.credits, self.credits));
+        let newly = lead(header.consumed, self.acknowledged as u16);
+        self.acknowledge(self.acknowledged + u64::from(newly), done);
+    }
+
+    /// The usual frame in one piece: a whole message that is next in turn, and fits its receive.
+    /// `None` leaves everything to `on_frame`.
+    #[inline(always)]
+    pub(in crate::connectionless) fn take_whole_message(
+        &mut self,
+        frame: &[u8],
+        done: &mut Batch,
+    ) -> Option<()> {
+        let (header, body) = Header::read_whole_message(frame, self.consumed as u16)?;
+        let (op, space) =
+            self.receives.front().filter(|_| self.filled == 0 && self.early.is_empty())?;
+        if body.len() > space.len() {
+            return None;
+        }
+        space.write_at(0, body);
+        done.push(Entry::Done { op: *op, len: body.len() });
+        self.receives.pop_front();
+        self.consumed += 1;
+        self.take_counts(header, done);
+        Some(())
+    }
+
+    /// Takes any frame but a probe or an echo.
     pub(in crate::connectionless) fn on_frame(
         &mut self,
         header: Header,
@@ -31,27 +59,10 @@ impl Flow {
         regions: &Regions,
         done: &mut Batch,
     ) -> Result<(), Halt> {
-        self.credits = self.credits.wrapping_add(lead(header.credits, self.credits));
-        let newly = lead(header.consumed, self.acknowledged as u16);
-        self.acknowledge(self.acknowledged + u64::from(newly), done);
-        let in_turn = header.sequence == self.consumed as u16 && self.early.is_empty();
-        match header.kind {
-            Kind::Ack => Ok(()),
-            Kind::Message if in_turn => {
-                self.on_message(body, header.last, done).map(|()| self.consumed += 1)
-            }
-            _ => self.on_other(header, body, regions, done),
+        self.take_counts(header, done);
+        if header.kind == Kind::Ack {
+            return Ok(());
         }
-    }
-
-    #[inline(never)]
-    fn on_other(
-        &mut self,
-        header: Header,
-        body: &[u8],
-        regions: &Regions,
-        done: &mut Batch,
-    ) -> Result<(), Halt> {
         let ahead = u64::from(header.sequence.wrapping_sub(self.consumed as u16));
         if ahead >= WINDOW {
             return Err(Halt::BrokenProtocol);
@@ -90,7 +101,6 @@ impl Flow {
         Ok(())
     }
 
-    #[inline(always)]
     fn on_message(&mut self, body: &[u8], last: bool, done: &mut Batch) -> Result<(), Halt> {
         let (op, space) = self.receives.front().ok_or(Halt::BrokenProtocol)?;
         let len = self.filled + body.len();

@@ -42,7 +42,13 @@ impl Flow {
         if !free || data.len() > self.body {
             return Ok(false);
         }
-        self.transmit(wire, (Kind::Message, true), data.len(), |_, body| data.read_at(0, body))?;
+        self.transmit(
+            wire,
+            (Kind::Message, true),
+            data.len(),
+            #[inline(always)]
+            |_, body| data.read_at(0, body),
+        )?;
         self.messages_begun = self.messages_begun.wrapping_add(1);
         Ok(true)
     }

@@ -78,6 +78,9 @@ impl End {
     }
 
     fn take(&mut self, frame: &[u8]) -> Result<(), Halt> {
+        if self.flow.take_whole_message(frame, &mut self.done).is_some() {
+            return Ok(());
+        }
         let (header, body) = Header::read(frame).ok_or(Halt::BrokenProtocol)?;
         self.flow.on_frame(header, body, &self.regions, &mut self.done)
     }
