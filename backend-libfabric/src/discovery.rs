@@ -55,7 +55,16 @@ pub struct Device {
 impl Library {
     /// Every device that evfab can use with this library, best first.
     pub fn devices(&self) -> Result<Vec<Device>, SetupError> {
-        let offers = self.offers(None, 0).map_err(open_failed)?;
+        self.find_devices(None)
+    }
+
+    /// The devices of one provider, named as [`Options::provider`] takes it.
+    pub fn devices_of(&self, provider: &str) -> Result<Vec<Device>, SetupError> {
+        self.find_devices(Some(provider))
+    }
+
+    fn find_devices(&self, provider: Option<&str>) -> Result<Vec<Device>, SetupError> {
+        let offers = self.offers(provider, 0).map_err(open_failed)?;
         let mut devices: Vec<_> = offers.iter().map(describe).collect();
         let place =
             |device: &Device| (device.provider.clone(), device.name.clone(), device.address);

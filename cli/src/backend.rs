@@ -45,7 +45,8 @@ impl fmt::Display for Backend {
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Common options")]
 pub(crate) struct BackendArgs {
-    /// sim, sim:PROFILE, or a libfabric provider such as tcp, verbs or sockets
+    /// sim, sim:PROFILE, or a libfabric provider such as verbs, tcp or shm. Append :rdm to force
+    /// connectionless endpoints
     #[arg(long = "backend", global = true, value_name = "NAME")]
     pub(crate) backends: Vec<Backend>,
     /// The libfabric to load, and no other

@@ -173,6 +173,18 @@ fn doctor_tests_each_provider() {
 }
 
 #[test]
+fn doctor_tells_connectionless_providers_apart() {
+    if library().is_none() || in_guest() {
+        return;
+    }
+    for (name, is_connectionless) in [("tcp", false), ("tcp:rdm", true), ("shm", true)] {
+        let provider = &json(&format!("doctor --backend {name}"))["providers"][0];
+        assert_eq!(provider["connectionless"], is_connectionless, "{provider}");
+        assert!(provider["devices"][0]["name"].is_string(), "{provider}");
+    }
+}
+
+#[test]
 fn ping_and_echo_talk_and_explain_their_failures() {
     for provider in providers() {
         let mut echo = Server::start("echo", provider);
@@ -227,6 +239,18 @@ fn each_api_is_a_peer_of_the_others_in_a_benchmark() {
             }
         }
     }
+}
+
+#[test]
+fn a_benchmark_on_shared_memory_lets_its_peer_leave() {
+    if library().is_none() || in_guest() {
+        return;
+    }
+    let bench = "mount -t tmpfs none /dev/shm && $0 bench stream --backend shm --seconds 0.05 >&2";
+    let Some(mut run) = isolated("--mount", &format!("{bench} && ls /dev/shm")) else { return };
+    let output = run.output().unwrap();
+    assert_success(&output);
+    assert_eq!(String::from_utf8_lossy(&output.stdout), "");
 }
 
 #[test]

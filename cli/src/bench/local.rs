@@ -3,6 +3,7 @@
 use std::io::{BufRead, BufReader};
 use std::net::SocketAddr;
 use std::process::{Child, Stdio};
+use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
 use evfab_api::{Address, TransportInfo};
@@ -32,6 +33,11 @@ struct Process(Child);
 
 impl Drop for Process {
     fn drop(&mut self) {
+        // It leaves by itself once its channel has closed. Killed, it would leave its shm file.
+        let deadline = Instant::now() + Duration::from_secs(2);
+        while matches!(self.0.try_wait(), Ok(None)) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(2));
+        }
         let _ = self.0.kill();
         let _ = self.0.wait();
     }

@@ -45,6 +45,7 @@ impl Finding {
 #[derive(Serialize)]
 struct Provider {
     name: String,
+    connectionless: bool,
     devices: Vec<DeviceLine>,
     /// Of a transport with default options, if one opened.
     connect_data: Option<usize>,
@@ -102,7 +103,7 @@ impl Diagnosis {
             ));
         }
         for name in names {
-            self.examine_provider(&name, &devices, backend)?;
+            self.examine_provider(&name, &library.devices_of(&name)?, backend)?;
             self.warnings.extend(weaknesses::of(&name, library.version()));
         }
         Ok(())
@@ -126,11 +127,8 @@ impl Diagnosis {
         };
         self.providers.push(Provider {
             name: name.into(),
-            devices: devices
-                .iter()
-                .filter(|device| device.provider == name)
-                .map(DeviceLine::from)
-                .collect(),
+            connectionless: devices.iter().any(|device| device.connectionless),
+            devices: devices.iter().map(DeviceLine::from).collect(),
             connect_data: opened.as_ref().ok().map(|limits| limits.connect_data),
             channels: opened.as_ref().ok().map(|limits| limits.channels),
             self_test_passed: failure.is_none(),
@@ -152,7 +150,8 @@ impl fmt::Display for Diagnosis {
         }
         for provider in &self.providers {
             let verdict = if provider.self_test_passed { "passed" } else { "FAILED" };
-            write!(f, "\nprovider {}: self-test on this host {verdict}", provider.name)?;
+            let kind = if provider.connectionless { " (connectionless)" } else { "" };
+            write!(f, "\nprovider {}{kind}: self-test on this host {verdict}", provider.name)?;
             if let Some((channels, data)) = provider.channels.zip(provider.connect_data) {
                 write!(f, "; {channels} channels, {data} bytes of connect data")?;
             }

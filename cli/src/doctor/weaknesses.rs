@@ -41,6 +41,12 @@ const WEAKNESSES: &[Weakness] = &[
         finding: "sets aside completion queue space for every channel's whole receive queue, which limits the channels",
         remedy: "Lower the receive depth, or use libfabric 1.22 or later",
     },
+    Weakness {
+        provider: "shm",
+        absent_from: None,
+        finding: "cannot wake a sleeper, so an event can be 10 ms late",
+        remedy: "Poll without sleeping where latency matters",
+    },
 ];
 
 pub(super) fn of(provider: &str, version: (u32, u32)) -> impl Iterator<Item = Finding> {
