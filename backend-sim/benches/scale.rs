@@ -116,7 +116,7 @@ fn main() {
     sizes.retain(|size| *size >= 2);
     if sizes.is_empty() {
         sizes = vec![50, 500];
-        for profile in Profile::ALL {
+        for &profile in Profile::ALL {
             let (_, nanos) = mesh(profile, 2, STREAM_WINDOW, STREAM_MESSAGES);
             println!(
                 "{profile}, 2 nodes, bursts of {STREAM_WINDOW}: {:.2} million messages/s",

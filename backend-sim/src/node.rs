@@ -117,9 +117,9 @@ impl Node {
         self.runtime.world.borrow_mut().hosts[self.host].inspects_mappings = inspect;
     }
 
-    /// A span with the node and the virtual time, for code outside a task. Tasks run in one.
-    pub fn span(&self) -> tracing::Span {
-        self.runtime.span(Some(self.host))
+    /// Runs code outside a task in a `tracing` span with the node and the virtual time, as tasks are.
+    pub fn in_span<R>(&self, work: impl FnOnce() -> R) -> R {
+        self.runtime.span(Some(self.host)).in_scope(work)
     }
 }
 

@@ -26,7 +26,7 @@ pub enum Profile {
 
 impl Profile {
     /// Every profile.
-    pub const ALL: [Self; 3] = [Self::Strict, Self::Verbs, Self::Tcp];
+    pub const ALL: &[Self] = &[Self::Strict, Self::Verbs, Self::Tcp];
 
     /// The name as the command line spells it.
     pub const fn name(self) -> &'static str {
@@ -111,14 +111,14 @@ impl fmt::Display for Profile {
 
 /// A name that is no [`Profile`].
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("the simulator has no profile {0:?}; use one of {names}", names = Profile::ALL.map(Profile::name).join(", "))]
+#[error("the simulator has no profile {0:?}; use one of {names}", names = Profile::ALL.iter().map(|profile| profile.name()).collect::<Vec<_>>().join(", "))]
 pub struct UnknownProfile(String);
 
 impl FromStr for Profile {
     type Err = UnknownProfile;
 
     fn from_str(text: &str) -> Result<Self, UnknownProfile> {
-        let found = Self::ALL.into_iter().find(|p| p.name().eq_ignore_ascii_case(text.trim()));
+        let found = Self::ALL.iter().copied().find(|p| p.name().eq_ignore_ascii_case(text.trim()));
         found.ok_or_else(|| UnknownProfile(text.chars().take(64).collect()))
     }
 }

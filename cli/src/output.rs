@@ -12,13 +12,30 @@ pub(crate) struct Output {
     json: bool,
 }
 
+/// Fields may be added within a version.
+#[derive(Serialize)]
+struct Versioned<T> {
+    version: u32,
+    #[serde(flatten)]
+    fields: T,
+}
+
 impl Output {
     pub(crate) fn new(json: bool) -> Self {
         Self { json }
     }
 
     /// Prints a result: as one line of JSON if that was asked for, and else as `text`.
-    pub(crate) fn result(self, value: &impl Serialize, text: impl Display) -> Result<(), Failure> {
+    pub(crate) fn result(self, fields: &impl Serialize, text: impl Display) -> Result<(), Failure> {
+        self.verbatim(&Versioned { version: 1, fields }, text)
+    }
+
+    /// Like `result`, for a value that has a version of its own or goes to a parent process.
+    pub(crate) fn verbatim(
+        self,
+        value: &impl Serialize,
+        text: impl Display,
+    ) -> Result<(), Failure> {
         let line = if self.json {
             serde_json::to_string(value).map_err(Failure::run)?
         } else {

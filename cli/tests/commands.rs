@@ -158,14 +158,14 @@ fn conformance_reports_the_simulator_and_every_provider() {
         assert_eq!((&run["failed"], &run["skipped"]), (&0.into(), &u8::from(skipped).into()));
         assert_eq!(run["cases"][0]["reason"].is_string(), skipped);
     }
-    serde_json::from_value::<evfab_conformance::Report>(report).unwrap();
+    serde_json::from_value::<Vec<evfab_conformance::Run>>(report["runs"].clone()).unwrap();
 }
 
 #[test]
 fn doctor_tests_each_provider() {
     for provider in providers() {
         let diagnosis = json(&format!("doctor --backend {provider}"));
-        assert!(diagnosis["libfabric"].is_string());
+        assert!(diagnosis["version"] == 1 && diagnosis["libfabric"].is_string());
         assert_eq!(diagnosis["providers"][0]["name"], provider);
         assert_eq!(diagnosis["providers"][0]["self_test_passed"], true);
         assert!(!in_guest() || diagnosis["host"]["ports"][0]["state"] == "ACTIVE");

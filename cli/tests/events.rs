@@ -89,8 +89,8 @@ fn bad_settings_are_named_before_anything_starts() {
         ("--rank 0", "give the nodes' addresses"),
         ("--nodes 60000", "of memory on this host"),
         ("--credits 0", "0 credits"),
-        ("--faults plan", "node9"),
-        ("--faults plan --backend tcp", "for the simulator"),
+        ("--plan plan", "node9"),
+        ("--plan plan --backend tcp", "for the simulator"),
     ] {
         let output = evfab(&format!("events {options}")).current_dir(&folder).output().unwrap();
         let said = String::from_utf8_lossy(&output.stderr);
@@ -105,6 +105,13 @@ struct Block {
     ids: Range<u64>,
     whole: u64,
     missing: Vec<u64>,
+}
+
+#[test]
+fn check_prints_the_settings_and_runs_nothing() {
+    let settings = run("events --check --addresses a:1,b:2 --rank 0 --liveness 1.5");
+    assert_eq!(settings["addresses"], serde_json::json!(["a:1", "b:2"]));
+    assert!(settings["version"] == 1 && settings["liveness_s"] == 1.5, "{settings}");
 }
 
 /// The blocks of all nodes in order, after checking that no event is in two.
@@ -142,7 +149,7 @@ fn a_fault_plan_strikes_and_the_summary_matches_the_journal() {
     std::fs::write(folder.path().join("plan"), "evfab-plan 1\ncrash node=node2 at=20ms for=30ms\n")
         .unwrap();
     let mut command =
-        evfab("events --faults plan --journal . --seconds 0.3 --rate 1000000 --block-events 100");
+        evfab("events --plan plan --journal . --seconds 0.3 --rate 1000000 --block-events 100");
     let summary = result(command.current_dir(&folder).output().unwrap());
     let blocks = journal(folder.path(), 4);
     let ((whole, incomplete), last) = (totals(blocks.iter()), blocks.last().unwrap());

@@ -32,5 +32,5 @@ mod skips;
 pub use case::Case;
 pub use cases::{case, cases};
 pub use harness::{Harness, HarnessError, serve};
-pub use report::{CaseResult, Report, Run, Status};
+pub use report::{CaseResult, Run, Status};
 pub use side::{Role, Subject};

@@ -117,23 +117,6 @@ impl Run {
     }
 }
 
-/// The results on every backend.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Report {
-    /// The format's version: 1.
-    pub version: u32,
-    /// One for each backend.
-    pub runs: Vec<Run>,
-}
-
-impl Report {
-    /// A report of these runs.
-    pub fn new(runs: Vec<Run>) -> Self {
-        Self { version: 1, runs }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::contrast;

@@ -48,6 +48,7 @@ enum Defect {
 }
 
 /// A backend of its own, which passes everything on except for its defect.
+#[derive(Debug)]
 struct Defective {
     inner: BoxTransport,
     defect: Defect,

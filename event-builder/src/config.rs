@@ -20,7 +20,7 @@ pub struct Config {
     /// Events whose fragments share one message. Default 600.
     pub block_events: usize,
     /// The longest fragment, with its header. Default 240 bytes.
-    pub fragment_size: usize,
+    pub max_fragment_size: usize,
     /// Messages that one source may have at one builder or on the way. Default 20.
     pub credits: usize,
     /// Whether sources add, and builders check, a CRC-32 of each payload. Default off.
@@ -32,7 +32,7 @@ pub struct Config {
     /// How long a builder waits for a living source that supplies nothing. Default 2 s.
     pub deadline: Duration,
     /// How long a node waits with too few others in reach before it fails. Default 60 s.
-    pub patience: Duration,
+    pub quorum_timeout: Duration,
     /// The fewest sources with which an event is still delivered. Default: a majority.
     pub quorum: Option<usize>,
     /// Whether a node's own share skips the network. Default on.
@@ -46,13 +46,13 @@ impl Config {
             addresses,
             run_id: 0,
             block_events: 600,
-            fragment_size: 240,
+            max_fragment_size: 240,
             credits: 20,
             checksums: false,
             events: None,
             liveness: Duration::from_secs(3),
             deadline: Duration::from_secs(2),
-            patience: Duration::from_secs(60),
+            quorum_timeout: Duration::from_secs(60),
             quorum: None,
             local_shortcut: true,
         }
@@ -72,8 +72,8 @@ impl Config {
 
     /// Sets the longest fragment, with its 24-byte header.
     #[must_use]
-    pub fn fragment_size(self, fragment_size: usize) -> Self {
-        Self { fragment_size, ..self }
+    pub fn max_fragment_size(self, max_fragment_size: usize) -> Self {
+        Self { max_fragment_size, ..self }
     }
 
     /// Sets the messages that one source may have at one builder or on the way.
@@ -108,8 +108,8 @@ impl Config {
 
     /// Sets how long a node waits with too few others in reach before it fails.
     #[must_use]
-    pub fn patience(self, patience: Duration) -> Self {
-        Self { patience, ..self }
+    pub fn quorum_timeout(self, quorum_timeout: Duration) -> Self {
+        Self { quorum_timeout, ..self }
     }
 
     /// Sets the fewest sources with which an event is still delivered. Below a majority, both
@@ -127,18 +127,20 @@ impl Config {
 
     /// Names the first setting that is out of range.
     pub fn check(&self) -> Result<(), Error> {
-        let Self { block_events, fragment_size, credits, .. } = *self;
+        let Self { block_events, max_fragment_size, credits, .. } = *self;
         let nodes = self.nodes();
         let problem = if !(1..=MeshOptions::MAX_RANKS).contains(&nodes) {
             format!("{nodes} nodes: a run has 1 to {}", MeshOptions::MAX_RANKS)
         } else if block_events == 0 {
             "a message must hold at least 1 event".to_owned()
-        } else if fragment_size < FragmentHeader::SIZE {
+        } else if max_fragment_size < FragmentHeader::SIZE {
             format!(
-                "fragments of at most {fragment_size} bytes have no room for the 24-byte header"
+                "fragments of at most {max_fragment_size} bytes have no room for the 24-byte header"
             )
         } else if self.message_size() > LONGEST_MESSAGE {
-            format!("{block_events} fragments of {fragment_size} bytes are over a message's 1 GiB")
+            format!(
+                "{block_events} fragments of {max_fragment_size} bytes are over a message's 1 GiB"
+            )
         } else if !(1..=MOST_CREDITS).contains(&credits) {
             format!("{credits} credits: there must be 1 to {MOST_CREDITS}")
         } else if let Some(quorum) = self.quorum.filter(|quorum| !(1..=nodes).contains(quorum)) {
@@ -173,7 +175,7 @@ impl Config {
     }
 
     pub(crate) fn message_size(&self) -> usize {
-        self.block_events.saturating_mul(self.fragment_size)
+        self.block_events.saturating_mul(self.max_fragment_size)
     }
 
     /// A round, the node's own share at its builder, and as many again in flight.

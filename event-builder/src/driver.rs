@@ -54,7 +54,8 @@ pub trait Drive {
     }
 
     /// Like [`run_async`](Self::run_async), but returns at `until` on the transport's clock at
-    /// the latest, with whether the run is over. Cancel safe.
+    /// the latest, with whether the run is over. Cancel safe: at worst the node wakes at `until`
+    /// for nothing.
     fn run_until(&mut self, until: Time) -> impl Future<Output = Result<bool, Error>> {
         let timer = (until != Time::NEVER).then(|| self.transport().set_timer(until, 0));
         std::future::poll_fn(move |cx| {

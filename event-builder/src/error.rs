@@ -19,14 +19,16 @@ pub enum Error {
     Transport(#[from] SetupError),
     /// A node turned this one away while it was joining.
     #[error("rank {rank} turned this node away: {refusal}")]
+    #[non_exhaustive]
     Refused {
         /// The node that refused.
         rank: usize,
         /// Why.
         refusal: Refusal,
     },
-    /// Too few nodes were in reach for longer than [`Config::patience`](crate::Config::patience).
+    /// Too few nodes were in reach for longer than [`Config::quorum_timeout`](crate::Config::quorum_timeout).
     #[error("too few nodes are in reach after {waited:?}{}", describe(absent))]
+    #[non_exhaustive]
     TooFewNodes {
         /// How long this node waited.
         waited: Duration,

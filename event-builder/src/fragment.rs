@@ -39,8 +39,10 @@ impl FragmentHeader {
         bytes
     }
 
+    /// The header at the start of `bytes`, such as a [stored message](crate::Block::messages), or
+    /// `None` if they are too few. Its fields are not checked.
     #[inline]
-    pub(crate) fn read(bytes: &[u8]) -> Option<Self> {
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
         let (event, rest) = bytes.split_first_chunk()?;
         let (len, rest) = rest.split_first_chunk()?;
         let (source, rest) = rest.split_first_chunk()?;
@@ -68,7 +70,7 @@ pub struct Fragment<'a> {
 pub(crate) struct Layout {
     pub(crate) nodes: usize,
     pub(crate) block_events: u64,
-    pub(crate) fragment_size: usize,
+    pub(crate) max_fragment_size: usize,
     pub(crate) checksums: bool,
     /// The ids in headers start over after this many blocks.
     pub(crate) id_period: u64,
@@ -83,7 +85,7 @@ impl Layout {
         Self {
             nodes: config.nodes(),
             block_events: config.block_events as u64,
-            fragment_size: config.fragment_size,
+            max_fragment_size: config.max_fragment_size,
             checksums: config.checksums,
             id_period: u64::MAX,
             event_limit: config.events.unwrap_or(u64::MAX).min(EVENT_ID_LIMIT),
@@ -111,8 +113,8 @@ impl Layout {
         let first_id = self.first_id_on_wire(block);
         let mut rest = message;
         for event in first_id..first_id + most as u64 {
-            let Some(header) = FragmentHeader::read(rest) else { break };
-            let sizes = FragmentHeader::SIZE as u64..=self.fragment_size.min(rest.len()) as u64;
+            let Some(header) = FragmentHeader::from_bytes(rest) else { break };
+            let sizes = FragmentHeader::SIZE as u64..=self.max_fragment_size.min(rest.len()) as u64;
             if header.event != event
                 || header.source as usize != source
                 || !sizes.contains(&header.len)
@@ -180,7 +182,7 @@ mod tests {
 
     fn layout() -> Layout {
         let config = Config::new(vec!["a:1".parse().unwrap(); 2]);
-        Layout::new(&config.block_events(5).fragment_size(40).checksums(true))
+        Layout::new(&config.block_events(5).max_fragment_size(40).checksums(true))
     }
 
     fn pack(payloads: &[Vec<u8>]) -> Vec<u8> {

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 /// One node's counts since it started.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Stats {
     /// Events delivered with a sound fragment from every source.
@@ -29,6 +30,7 @@ pub struct Stats {
 
 /// A node's traffic with one rank.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct PeerStats {
     /// Whether messages can go to it now.

@@ -40,6 +40,12 @@ pub fn erase(transport: impl Transport) -> BoxTransport {
 /// Boxes every handle that the wrapped one makes.
 struct Erased<T>(T);
 
+impl<T: std::fmt::Debug> std::fmt::Debug for Erased<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
 /// Defines methods that call their namesakes on the field `0` or on a box's contents.
 macro_rules! forward {
     ($via:tt: $(fn $name:ident(&self $(, $arg:ident: $type:ty)*) $(-> $output:ty)?;)*) => {$(

@@ -1,4 +1,5 @@
 use std::collections::VecDeque;
+use std::fmt::Debug;
 use std::net::SocketAddr;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
@@ -18,7 +19,7 @@ use crate::{
 ///
 /// Nothing moves unless [`poll`](Self::poll) is called. Dropping the transport aborts its
 /// channels, stops its acceptors and ends its registrations; handles that remain refuse work.
-pub trait Transport: 'static {
+pub trait Transport: Debug + 'static {
     /// Makes outgoing channels.
     type Connector: Connector<Channel = Self::Channel>;
     /// Makes incoming channels.
@@ -90,7 +91,7 @@ pub trait Transport: 'static {
 }
 
 /// Makes outgoing channels.
-pub trait Connector: 'static {
+pub trait Connector: Debug + 'static {
     /// The channel that it makes.
     type Channel: Channel;
 
@@ -102,7 +103,7 @@ pub trait Connector: 'static {
 
 /// A listening port. Dropping it rejects the requests that are still unanswered, and leaves
 /// accepted channels open.
-pub trait Acceptor: 'static {
+pub trait Acceptor: Debug + 'static {
     /// The channel that it makes.
     type Channel: Channel;
 
@@ -131,7 +132,7 @@ pub trait Acceptor: 'static {
 ///
 /// Dropping a channel aborts it, unless it is closing gracefully. Either way its remaining events
 /// still arrive, so reuse its context only after `Closed`.
-pub trait Channel: 'static {
+pub trait Channel: Debug + 'static {
     /// The source of its events.
     fn id(&self) -> HandleId;
 
@@ -203,7 +204,7 @@ pub trait Channel: 'static {
 ///
 /// A region of [`Memory`] gives buffers and pools. A region of [`SharedMemory`] gives slices and a
 /// remote handle. The registration lasts until the region and all that it gave are dropped.
-pub trait MemoryRegion: 'static {
+pub trait MemoryRegion: Debug + 'static {
     /// The size in bytes.
     fn size(&self) -> usize;
 

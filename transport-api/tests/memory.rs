@@ -125,7 +125,10 @@ fn the_encoding_of_a_remote_handle_is_fixed() {
     let handle = RemoteHandle::new(1, 2, 3, Access::REMOTE_WRITE);
     let bytes = handle.to_bytes();
     assert_eq!(bytes[..28], *b"eR\x01\x08\x01\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0\x03\0\0\0\0\0\0\0");
+    assert_eq!(bytes[28..], 0x9a48_8447_u32.to_le_bytes());
     assert_eq!(RemoteHandle::from_bytes(&bytes), Ok(handle));
+    let newer = RemoteHandle::from_bytes(b"eR\x02").unwrap_err().to_string();
+    assert!(newer.contains("version 2"), "{newer}");
     assert!(RemoteHandle::from_bytes(&bytes[..31]).is_err());
     assert!(RemoteHandle::from_bytes(&[&bytes[..], &[0]].concat()).is_err());
 }

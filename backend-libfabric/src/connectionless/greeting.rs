@@ -202,6 +202,28 @@ mod tests {
     }
 
     #[test]
+    fn greetings_of_version_1_have_fixed_bytes() {
+        let (card, data) = (Card { mark: Mark(7), name: b"n".into() }, b"d".to_vec());
+        for (greeting, tail) in [
+            (
+                Greeting::Request { fabric: "f".into(), data: data.clone() },
+                "\0\x06\0\x01\0f\x01\0d",
+            ),
+            (Greeting::Mismatch { fabric: "f".into() }, "\x01\x03\0\x01\0f"),
+            (Greeting::Reject { data: data.clone() }, "\x03\x03\0\x01\0d"),
+            (Greeting::Join { card: card.clone() }, "\x05\x0b\0\x07\0\0\0\0\0\0\0\x01\0n"),
+            (Greeting::Accept { card, data }, "\x04\x0e\0\x07\0\0\0\0\0\0\0\x01\0n\x01\0d"),
+            (Greeting::Ready { can_pull: true }, "\x06\x08\0\x01\0\0\0\0\0\0\0"),
+            (
+                Greeting::Bye { consumed: 9, refused: Some(1) },
+                "\x07\x10\0\x09\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0",
+            ),
+        ] {
+            assert_eq!(greeting.to_bytes(), [b"evfR\x01", tail.as_bytes()].concat());
+        }
+    }
+
+    #[test]
     fn what_is_no_greeting_is_refused_at_once() {
         let take = |bytes: &[u8]| Greeting::take(&mut bytes.to_vec());
         assert_eq!(take(b"G"), Err(Garbled::NoGreeting));

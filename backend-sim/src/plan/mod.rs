@@ -40,6 +40,7 @@ pub enum PlanError {
     Io(std::io::Error),
     /// A line is wrong.
     #[error("line {line} of the plan: {problem}")]
+    #[non_exhaustive]
     Syntax {
         /// Counted from 1.
         line: usize,
@@ -48,6 +49,7 @@ pub enum PlanError {
     },
     /// A fault names a node that the simulation does not have.
     #[error("the simulation has no node {node:?} for the fault `{fault}`; its nodes are {known}")]
+    #[non_exhaustive]
     UnknownNode {
         /// The name.
         node: String,

@@ -32,7 +32,7 @@ fn patient() -> ConnectOptions {
 
 #[test]
 fn futures_echo_and_close() {
-    for profile in Profile::ALL {
+    for &profile in Profile::ALL {
         let sim = Simulation::with_profile(1, profile);
         start_echo(&sim.add_node("server"));
         let net = AsyncTransport::new(sim.add_node("client").open());
@@ -54,7 +54,7 @@ fn futures_echo_and_close() {
 
 #[test]
 fn poll_loops_make_progress_whether_or_not_they_sleep() {
-    for (profile, sleeps) in Profile::ALL.into_iter().flat_map(|p| [(p, false), (p, true)]) {
+    for (profile, sleeps) in Profile::ALL.iter().copied().flat_map(|p| [(p, false), (p, true)]) {
         let sim = Simulation::with_profile(2, profile);
         let server = sim.add_node("server");
         start_echo(&server);
@@ -85,7 +85,7 @@ fn poll_loops_make_progress_whether_or_not_they_sleep() {
 
 #[test]
 fn failures_to_connect_are_told_apart() {
-    for profile in Profile::ALL {
+    for &profile in Profile::ALL {
         let sim = Simulation::with_profile(3, profile);
         sim.add_node("deaf");
         let net = AsyncTransport::new(sim.add_node("client").open());

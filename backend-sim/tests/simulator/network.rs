@@ -91,7 +91,7 @@ fn only_a_graceful_close_reaches_a_late_receiver_that_has_sent() {
 
 #[test]
 fn the_memlock_budget_counts_what_is_registered_now() {
-    for profile in Profile::ALL {
+    for &profile in Profile::ALL {
         let node = Simulation::with_profile(0, profile).add_node("a");
         node.set_memlock(1 << 20);
         let transport = node.open();

@@ -19,6 +19,12 @@ fn text_round_trips() {
 }
 
 #[test]
+fn every_fault_of_version_1_opens_whole() {
+    let stored = include_str!("version-1.plan");
+    assert_eq!(stored.parse::<Plan>().unwrap().to_string(), stored);
+}
+
+#[test]
 fn a_file_reads_the_same_however_it_was_saved() {
     let typed =
         SAMPLE.replace('=', " = ").replace("5us", "5 µs").replace("\nslow", " # why\n\n\tSlow");
@@ -66,7 +72,7 @@ fn a_mistake_names_its_line() {
 
 #[test]
 fn profiles_have_their_names() {
-    Profile::ALL.into_iter().for_each(|p| assert_eq!(p.to_string().parse(), Ok(p)));
+    Profile::ALL.iter().copied().for_each(|p| assert_eq!(p.to_string().parse(), Ok(p)));
     assert_eq!(Profile::default().to_string(), "sim");
 }
 

@@ -144,5 +144,5 @@ pub(crate) fn describe(backend: &BackendArgs, output: Output) -> Result<(), Fail
             Err(error) => findings.errors.push(error.to_string()),
         }
     }
-    output.result(&findings, "")
+    output.verbatim(&findings, "")
 }

@@ -125,7 +125,7 @@ impl Args {
                 .map_err(|error| Failure::Run(format!("cannot write {path:?}: {error}")))
         };
         let written = self.files().map(write).fold(Ok(()), Result::and);
-        output.result(report, text::render(report)).and(written)
+        output.verbatim(report, text::render(report)).and(written)
     }
 }
 

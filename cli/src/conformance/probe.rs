@@ -202,7 +202,7 @@ fn connect<T: Transport>(
 pub(crate) fn probe_link(backend: &BackendArgs, output: Output) -> Result<(), Failure> {
     let transport = backend.open_fabric(TransportOptions::new())?;
     let acceptor = transport.listen(&SocketAddr::new(transport.info().local_ip, 0).into(), 0)?;
-    output.result(&Ready { listening: acceptor.local_addr() }, "")?;
+    output.verbatim(&Ready { listening: acceptor.local_addr() }, "")?;
     let line = io::stdin().lines().next().transpose()?.unwrap_or_default();
     let cue: Cue = serde_json::from_str(&line).map_err(Failure::usage)?;
 
@@ -222,7 +222,7 @@ pub(crate) fn probe_link(backend: &BackendArgs, output: Output) -> Result<(), Fa
         probe.stream()?;
         Measured { half_rtt_us: None, received_gbit_per_s }
     };
-    output.result(&measured, "")?;
+    output.verbatim(&measured, "")?;
     probe.waiter.patience *= 12;
     while probe.turn("the end").is_ok() {}
     Ok(())

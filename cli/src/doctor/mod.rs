@@ -20,7 +20,6 @@ const SELF_TEST: &str = "messages_of_every_size_arrive_intact";
 
 #[derive(Serialize)]
 struct Diagnosis {
-    version: u32,
     libfabric: Option<String>,
     libfabric_path: Option<String>,
     providers: Vec<Provider>,
@@ -188,15 +187,8 @@ impl fmt::Display for Diagnosis {
 pub(crate) fn run(backend: &BackendArgs, output: Output) -> Result<(), Failure> {
     let host = Host::examine();
     let (warnings, providers, problems) = (host.warnings(), Vec::new(), Vec::new());
-    let mut diagnosis = Diagnosis {
-        version: 1,
-        libfabric: None,
-        libfabric_path: None,
-        providers,
-        host,
-        problems,
-        warnings,
-    };
+    let mut diagnosis =
+        Diagnosis { libfabric: None, libfabric_path: None, providers, host, problems, warnings };
     match backend.library() {
         Ok(library) => diagnosis.examine_library(library, backend)?,
         Err(error) => diagnosis.problems.push(Finding::new(

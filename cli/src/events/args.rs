@@ -84,13 +84,13 @@ pub(super) struct FailureArgs {
     pub(super) deadline: Option<Duration>,
     /// How long to wait with too few nodes in reach [default: 60]
     #[arg(long, value_name = "S", value_parser = values::seconds)]
-    pub(super) patience: Option<Duration>,
+    pub(super) quorum_timeout: Option<Duration>,
     /// The fewest sources with which an event is delivered [default: a majority]
     #[arg(long, value_name = "N")]
     pub(super) quorum: Option<usize>,
     /// A fault plan for the simulator, whose nodes are named node0, node1 and so on
-    #[arg(long, value_name = "FILE", alias = "plan")]
-    pub(super) faults: Option<PathBuf>,
+    #[arg(long, value_name = "FILE")]
+    pub(super) plan: Option<PathBuf>,
     /// Start a killed process of this host again after this time
     #[arg(long, value_name = "S", value_parser = values::seconds)]
     pub(super) restart_after: Option<Duration>,

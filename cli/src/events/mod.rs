@@ -59,14 +59,20 @@ impl From<Error> for Failure {
     }
 }
 
+fn listed_addresses<'a>(args: &'a Args, file: Option<&'a LsebConfig>) -> &'a [Address] {
+    match file {
+        Some(file) if args.cluster.addresses.is_empty() => &file.config.addresses,
+        _ => &args.cluster.addresses,
+    }
+}
+
 /// The place, and the number of nodes in the run.
 fn place(
     args: &Args,
     file: Option<&LsebConfig>,
     backend: Option<&Backend>,
 ) -> Result<(Place, usize), Failure> {
-    let listed = file.map_or(&[][..], |file| &file.config.addresses);
-    let listed = if args.cluster.addresses.is_empty() { listed } else { &args.cluster.addresses };
+    let listed = listed_addresses(args, file);
     let nodes = args.nodes.map(|nodes| nodes as usize);
     let simulated = nodes.or(Some(listed.len()).filter(|nodes| *nodes > 0)).unwrap_or(4);
     // Under a launcher, a file's ENDPOINTS stay in force.
@@ -105,8 +111,8 @@ pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<
     }
     let file = args.config.as_deref().map(LsebConfig::read).transpose()?;
     let (place, nodes) = place(args, file.as_ref(), backend.single()?)?;
-    if args.failures.faults.is_some() && !matches!(place, Place::Simulator(_)) {
-        return Err(Failure::usage("--faults is for the simulator"));
+    if args.failures.plan.is_some() && !matches!(place, Place::Simulator(_)) {
+        return Err(Failure::usage("--plan is for the simulator"));
     }
     if args.failures.restart_after.is_some() && !matches!(place, Place::Processes) {
         return Err(Failure::usage("--restart-after is for --nodes on a real backend"));
@@ -118,7 +124,8 @@ pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<
         let endpoints = file.iter().flat_map(|file| file.names.iter().zip(&file.config.addresses));
         let endpoints: String =
             endpoints.map(|(name, address)| format!("\n  {name:?} at {address}")).collect();
-        return output.result(&settings, format_args!("{settings}{endpoints}"));
+        let addresses = listed_addresses(args, file.as_ref());
+        return output.result(&settings.to_json(addresses), format_args!("{settings}{endpoints}"));
     }
     if !matches!(place, Place::Ranks(_)) {
         output::note(&settings);

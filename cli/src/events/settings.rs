@@ -35,7 +35,7 @@ pub(super) struct Settings {
     local_shortcut: bool,
     pub(super) liveness: Duration,
     deadline: Duration,
-    patience: Duration,
+    quorum_timeout: Duration,
     quorum: Option<usize>,
 }
 
@@ -62,14 +62,14 @@ impl Settings {
             size,
             std_dev,
             rate: workload.rate.or(file.map(|file| file.frequency)).unwrap_or(0),
-            max_fragment: workload.max_fragment.or(fitted).unwrap_or(base.fragment_size),
+            max_fragment: workload.max_fragment.or(fitted).unwrap_or(base.max_fragment_size),
             block_events: workload.block_events.unwrap_or(base.block_events),
             credits: workload.credits.unwrap_or(base.credits),
             checksums: workload.checksums,
             local_shortcut: !workload.no_local_shortcut,
             liveness: failures.liveness.unwrap_or(base.liveness),
             deadline: failures.deadline.unwrap_or(base.deadline),
-            patience: failures.patience.unwrap_or(base.patience),
+            quorum_timeout: failures.quorum_timeout.unwrap_or(base.quorum_timeout),
             quorum: failures.quorum,
         };
         settings.without_addresses().check()?;
@@ -87,15 +87,35 @@ impl Settings {
         let mut config = Config::new(addresses)
             .run_id(self.run_id)
             .block_events(self.block_events)
-            .fragment_size(self.max_fragment)
+            .max_fragment_size(self.max_fragment)
             .credits(self.credits)
             .checksums(self.checksums)
             .local_shortcut(self.local_shortcut)
             .liveness(self.liveness)
             .deadline(self.deadline)
-            .patience(self.patience);
+            .quorum_timeout(self.quorum_timeout);
         (config.events, config.quorum) = (self.events, self.quorum);
         config
+    }
+
+    /// What `--check` prints. Unlike the struct, this is a format that users rely on.
+    pub(super) fn to_json(&self, addresses: &[Address]) -> serde_json::Value {
+        serde_json::json!({
+            "nodes": self.nodes,
+            "addresses": addresses.iter().map(Address::to_string).collect::<Vec<_>>(),
+            "size": self.size,
+            "std_dev": self.std_dev,
+            "rate": self.rate,
+            "max_fragment": self.max_fragment,
+            "block_events": self.block_events,
+            "credits": self.credits,
+            "checksums": self.checksums,
+            "local_shortcut": self.local_shortcut,
+            "liveness_s": self.liveness.as_secs_f64(),
+            "deadline_s": self.deadline.as_secs_f64(),
+            "quorum_timeout_s": self.quorum_timeout.as_secs_f64(),
+            "quorum": self.quorum,
+        })
     }
 
     fn without_addresses(&self) -> Config {

@@ -39,13 +39,8 @@ pub(super) fn run(
     profile: Option<Profile>,
     args: &Args,
 ) -> Result<Outcome, Failure> {
-    let plan = args
-        .failures
-        .faults
-        .as_deref()
-        .map(load_plan)
-        .transpose()?
-        .unwrap_or_else(|| Plan::new([]));
+    let plan =
+        args.failures.plan.as_deref().map(load_plan).transpose()?.unwrap_or_else(|| Plan::new([]));
     settings.seed = args.seed.or(plan.seed()).unwrap_or(0);
     if settings.duration.is_none() {
         settings.events.get_or_insert(SHORT_RUN * (settings.nodes * settings.block_events) as u64);

@@ -12,7 +12,7 @@ fn a_passed_run_has_all_three_forms() {
         format!("conformance --backend sim --backend sim:tcp --filter reject --json {ALL_REPORTS}");
     let printed = Running::start(&mut folder.evfab(&arguments)).expect_status(0);
     assert_eq!(printed, folder.text("report.json"));
-    assert_eq!(serde_json::from_str::<evfab_conformance::Report>(&printed).unwrap().version, 1);
+    assert_eq!(serde_json::from_str::<serde_json::Value>(&printed).unwrap()["version"], 1);
     assert!(folder.junit_failures().is_empty());
     let skip = "lacks EMPTY_REJECT";
     assert_has(folder.text("report.xml"), &["classname=\"sim:tcp\"", skip]);

@@ -32,9 +32,12 @@ impl Delivery {
         })
     }
 
-    /// The tag and the buffer of a single message, or `None` for a batch. The buffer now holds
-    /// the credit.
-    pub fn into_message(self) -> Option<(u64, Buffer)> {
-        Some((self.tag?, self.buffer))
+    /// The tag and the buffer of a single message, which now holds the credit. A batch comes back
+    /// as the error.
+    pub fn into_message(self) -> Result<(u64, Buffer), Self> {
+        match self.tag {
+            Some(tag) => Ok((tag, self.buffer)),
+            None => Err(self),
+        }
     }
 }

@@ -137,6 +137,7 @@ impl<C: Channel> Link<C> {
     }
 
     /// Takes one event of the channel, and returns the messages that it brought.
+    #[must_use = "dropping a delivery loses its messages"]
     pub fn handle(&mut self, event: EventKind, now: Time) -> Option<Delivery> {
         if self.outcome.is_some() {
             return None;

@@ -60,7 +60,7 @@ fn parse(bytes: &[u8]) -> Result<LsebConfig, String> {
         None => Default::default(),
     };
     let config = Config::new(addresses)
-        .fragment_size(general.get("MAX_FRAGMENT_SIZE")?.number(24..=LARGEST)? as usize)
+        .max_fragment_size(general.get("MAX_FRAGMENT_SIZE")?.number(24..=LARGEST)? as usize)
         .block_events(general.get("BULKED_EVENTS")?.number(1..=LARGEST)? as usize)
         .credits(general.get("CREDITS")?.number(1..=LARGEST)? as usize);
     Ok(LsebConfig {

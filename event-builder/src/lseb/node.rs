@@ -30,7 +30,7 @@ struct Inlet<C> {
 /// Takes the place of one node in a run of LSEB. Run it through [`Drive`].
 ///
 /// LSEB's protocol has no checksums, heartbeats or goodbye. So the run fails when a channel
-/// closes or nothing arrives for [`Config::patience`], and [`stop`](Drive::stop) just leaves.
+/// closes or nothing arrives for [`Config::quorum_timeout`], and [`stop`](Drive::stop) just leaves.
 pub struct LsebNode<T: Transport, S, K> {
     config: Config,
     rank: usize,
@@ -81,7 +81,7 @@ impl<T: Transport, S: Source, K: Sink> LsebNode<T, S, K> {
             (1..config.nodes()).map(|_| transport.pool(config.credits, config.message_size()));
         let spare_pools = pools.collect::<Result<_, _>>()?;
         let outlets = config.addresses.iter().enumerate().map(|(peer, address)| {
-            let options = ConnectOptions::new().context(peer as u64).timeout(config.patience);
+            let options = ConnectOptions::new().context(peer as u64).timeout(config.quorum_timeout);
             (peer != rank)
                 .then(|| transport.connect(address, &options.retry(LONGEST_PAUSE)))
                 .transpose()
@@ -143,7 +143,7 @@ impl<T: Transport, S: Source, K: Sink> LsebNode<T, S, K> {
         let nodes = self.config.nodes();
         let source = match self.inlets[inlet].source {
             Some(source) => source,
-            None => FragmentHeader::read(&message)
+            None => FragmentHeader::from_bytes(&message)
                 .map(|header| header.source as usize)
                 .filter(|source| *source < nodes && *source != self.rank)
                 .filter(|source| self.inlets.iter().all(|other| other.source != Some(*source)))
@@ -205,12 +205,14 @@ impl<T: Transport, S: Source, K: Sink> Drive for LsebNode<T, S, K> {
                 due = now;
             }
         }
-        let patience = self.config.patience;
+        let quorum_timeout = self.config.quorum_timeout;
         if self.config.nodes() > 1 {
-            if now >= self.last_heard + patience {
-                return Err(Error::LsebRunEnded(format!("nothing has arrived for {patience:?}")));
+            if now >= self.last_heard + quorum_timeout {
+                return Err(Error::LsebRunEnded(format!(
+                    "nothing has arrived for {quorum_timeout:?}"
+                )));
             }
-            due = due.min(self.last_heard + patience);
+            due = due.min(self.last_heard + quorum_timeout);
         }
         Ok(self.alarm.set(&self.transport, if had_events { now } else { due }, now))
     }

@@ -57,7 +57,7 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
             self.readout.end(now);
         }
         let (events, stop_due) = self.steer_stop(now);
-        let give_up_at = self.watch_patience(is_stranded, now)?;
+        let give_up_at = self.watch_quorum(is_stranded, now)?;
         Ok((Bounds { blocks, events }, stop_due.min(give_up_at)))
     }
 
@@ -79,9 +79,9 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
         (horizon, give_up_at)
     }
 
-    fn watch_patience(&mut self, is_stranded: bool, now: Time) -> Result<Time, Error> {
+    fn watch_quorum(&mut self, is_stranded: bool, now: Time) -> Result<Time, Error> {
         self.stranded_since = is_stranded.then(|| self.stranded_since.unwrap_or(now));
-        let waited = self.config.patience;
+        let waited = self.config.quorum_timeout;
         let give_up_at = self.stranded_since.map_or(Time::NEVER, |since| since + waited);
         if now < give_up_at {
             return Ok(give_up_at);

@@ -140,10 +140,10 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
             MeshEvent::Delivery(peer, delivery) => {
                 self.roster.on_activity(peer, now);
                 match delivery.into_message() {
-                    Some((block, buffer)) => {
+                    Ok((block, buffer)) => {
                         self.builder.insert(peer, block, buffer, &mut self.stats, now)
                     }
-                    None => self.stats.messages_dropped += 1,
+                    Err(_batch) => self.stats.messages_dropped += 1,
                 }
                 // A message that came too late has been dropped.
                 self.mesh.release(peer);
@@ -267,7 +267,7 @@ fn mesh_options(config: &Config, rank: usize) -> MeshOptions {
         .link_to_self(!config.local_shortcut)
         .agree("event protocol version", PROTOCOL_VERSION)
         .agree("number of events in a message", config.block_events as u32)
-        .agree("longest fragment", config.fragment_size as u32)
+        .agree("longest fragment", config.max_fragment_size as u32)
         .agree("number of credits", config.credits as u32)
         .agree("checksum switch", config.checksums.into())
         .agree("quorum (0 for a majority)", config.quorum.unwrap_or(0) as u32)

@@ -67,3 +67,25 @@ impl Status {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_note_of_version_1_has_fixed_bytes() {
+        let status = Status {
+            position: 1,
+            floor: 2,
+            horizon: 3,
+            blocks_packed: 4,
+            stage: Stage::Latecomer,
+            is_held: true,
+            is_stopping: false,
+            has_ended: true,
+        };
+        let note =
+            b"\x01\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0\x03\0\0\0\0\0\0\0\x04\0\0\0\x02\x01\0\x01";
+        assert_eq!((&status.to_note(), Status::from_note(note)), (note, status));
+    }
+}

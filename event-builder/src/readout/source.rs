@@ -2,7 +2,7 @@
 
 use std::task::Waker;
 
-use evfab_api::{Buffer, Parts, Time};
+use evfab_api::{Buffer, Parts, Refused, Time};
 
 use crate::FragmentHeader;
 use crate::fragment::Layout;
@@ -52,7 +52,7 @@ pub enum PackError {
     #[error("the block is full")]
     Full,
     /// A payload or a packed block is over its limit.
-    #[error("{len} bytes are over the limit of {limit}; raise Config::fragment_size")]
+    #[error("{len} bytes are over the limit of {limit}; raise Config::max_fragment_size")]
     TooLong {
         /// Its length.
         len: usize,
@@ -129,7 +129,7 @@ impl Packer {
     /// The longest payload of a fragment.
     #[inline]
     pub fn max_payload(&self) -> usize {
-        self.layout.fragment_size - FragmentHeader::SIZE
+        self.layout.max_fragment_size - FragmentHeader::SIZE
     }
 
     /// Whether the run has checksums on.
@@ -178,17 +178,17 @@ impl Packer {
     /// headers, and sends them from where they are: for instance from a
     /// [`Ring`](evfab_api::Ring) that a card fills. They must be registered with the node's
     /// transport.
-    pub fn attach(&mut self, fragments: impl Into<Parts>) -> Result<(), PackError> {
+    pub fn attach(&mut self, fragments: impl Into<Parts>) -> Result<(), Refused<Parts, PackError>> {
         let fragments = fragments.into();
         let (len, limit) = (fragments.total_len(), self.buffer.capacity());
         if self.is_full() {
-            return Err(PackError::Full);
+            return Err(Refused::new(fragments, PackError::Full));
         }
         if self.count > 0 || fragments.len() >= Parts::MAX {
-            return Err(PackError::Misplaced);
+            return Err(Refused::new(fragments, PackError::Misplaced));
         }
         if len > limit {
-            return Err(PackError::TooLong { len, limit });
+            return Err(Refused::new(fragments, PackError::TooLong { len, limit }));
         }
         (self.attached, self.count, self.wanted) = (Some(fragments), self.wanted, 0);
         Ok(())

@@ -256,7 +256,7 @@ fn settings_out_of_range_are_named() {
     for (config, rank, cause) in [
         (base(), 2, "ranks 0 to 1"),
         (base().block_events(0), 0, "at least 1 event"),
-        (base().fragment_size(23), 0, "24-byte header"),
+        (base().max_fragment_size(23), 0, "24-byte header"),
         (base().block_events(usize::MAX), 0, "1 GiB"),
         (base().credits(0), 0, "0 credits"),
         (base().credits(127), 0, "receive depth of 128"),

@@ -115,7 +115,7 @@ impl Cluster {
             (0..nodes).map(|rank| simulation.add_node(&format!("n{rank}"))).collect();
         let config = Config::new(hosts.iter().map(|host| host.address(7000)).collect())
             .block_events(3)
-            .fragment_size(48)
+            .max_fragment_size(48)
             .credits(3)
             .checksums(true)
             .liveness(millis(2))

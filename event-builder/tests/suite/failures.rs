@@ -138,7 +138,7 @@ fn a_restarted_source_repeats_no_block() {
 #[test]
 fn a_node_without_a_quorum_gives_up_and_names_the_absent() {
     let mut cluster = Cluster::new(5, "sim", 3);
-    cluster.config.patience = millis(50);
+    cluster.config.quorum_timeout = millis(50);
     cluster.start_node(1, &paced());
     let errors = cluster.wait().errors.concat();
     assert!(errors.contains("rank 0: cannot connect to 10.0.0.1:7000"), "{errors}");

@@ -24,7 +24,7 @@ fn a_file_reads_the_same_however_it_was_saved() {
     let addresses = ["127.0.0.1:7001", "localhost:7000"].map(|address| address.parse().unwrap());
     assert_eq!(
         plain.config,
-        Config::new(addresses.into()).fragment_size(288).block_events(500).credits(12)
+        Config::new(addresses.into()).max_fragment_size(288).block_events(500).credits(12)
     );
     assert_eq!((plain.mean, plain.std_dev, plain.frequency), (150, 30, 1_000_000));
     assert_eq!(plain.names, ["zeta", "alpha"]);

@@ -39,7 +39,7 @@ use evfab_api::Address;
 use evfab_event_builder::Config;
 
 fn config(addresses: Vec<Address>) -> Config {
-    Config::new(addresses).block_events(100).fragment_size(32).checksums(true).events(5000)
+    Config::new(addresses).block_events(100).max_fragment_size(32).checksums(true).events(5000)
 }
 
 use evfab_event_builder::{Drive, Node, Stats};

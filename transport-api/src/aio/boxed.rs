@@ -19,7 +19,7 @@ const BUFFERS: usize = 8;
 
 /// Makes channels.
 #[async_trait(?Send)]
-pub trait MessageNetwork {
+pub trait MessageNetwork: fmt::Debug {
     /// Connects. Dropping the future aborts the attempt.
     async fn connect(
         &self,
@@ -33,7 +33,7 @@ pub trait MessageNetwork {
 
 /// A listening port that accepts everyone.
 #[async_trait(?Send)]
-pub trait MessageAcceptor {
+pub trait MessageAcceptor: fmt::Debug {
     /// The address that it listens at, with the real port.
     fn local_addr(&self) -> SocketAddr;
 
@@ -43,7 +43,7 @@ pub trait MessageAcceptor {
 
 /// A channel that brings its own buffers.
 #[async_trait(?Send)]
-pub trait MessageChannel {
+pub trait MessageChannel: fmt::Debug {
     /// The peer's address.
     fn peer(&self) -> Option<SocketAddr>;
 
@@ -65,11 +65,13 @@ pub struct Messages<T: Transport> {
     max_message: usize,
 }
 
+#[derive(Debug)]
 struct Listening<T: Transport> {
     acceptor: AsyncAcceptor<T>,
     network: Messages<T>,
 }
 
+#[derive(Debug)]
 struct Buffered<T: Transport> {
     channel: AsyncChannel<T>,
     outgoing: Pool,

@@ -67,17 +67,20 @@ impl RemoteHandle {
     /// Decodes what [`to_bytes`](Self::to_bytes) made, and refuses anything else.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {
         let damaged = cause::DAMAGED_HANDLE.at(Step::UseMemory);
-        let (checked, sum) = bytes.split_at_checked(CHECKED_LEN).ok_or(damaged)?;
-        let mut rest = checked.strip_prefix(&MAGIC).ok_or(damaged)?;
-        if sum != checksum(checked) {
+        let Some(&[version, ref rest @ ..]) = bytes.strip_prefix(&MAGIC) else {
             return Err(damaged);
-        }
-        let version = rest.get_u8();
-        if version != VERSION {
+        };
+        // A later version may have another length and another checksum.
+        if version > VERSION {
             return Err(cause::NEWER_HANDLE
                 .at(Step::UseMemory)
                 .sizes(version.into(), VERSION.into()));
         }
+        let (checked, sum) = bytes.split_at_checked(CHECKED_LEN).ok_or(damaged)?;
+        if version != VERSION || sum != checksum(checked) {
+            return Err(damaged);
+        }
+        let mut rest = rest;
         let access = Access::from_bits_truncate(rest.get_u8());
         Ok(Self::new(rest.get_u64_le(), rest.get_u64_le(), rest.get_u64_le(), access))
     }
