@@ -81,16 +81,23 @@ impl Hub {
                 tracing::warn!(%error, "cannot admit a rank");
             }
         }
-        if let Some(names) = names.filter(|_| !hub.is_interrupted()) {
+        if hub.is_interrupted() {
+            let why = "had not joined when the run was interrupted";
+            hub.absent_hosts().for_each(|host| host.problem = Some(why.into()));
+        } else if let Some(names) = names {
             hub.name_the_cut_off(names, us, seat.start_timeout);
         }
         Ok(hub)
     }
 
+    fn absent_hosts(&mut self) -> impl Iterator<Item = &mut Host> {
+        let hosts = self.members.iter_mut().map(|member| &mut member.host);
+        hosts.filter(|host| host.status == Standing::Absent)
+    }
+
     /// An absent rank that reached the launcher's name service did start.
     fn name_the_cut_off(&mut self, mut names: Pmi, us: &Identity, waited: Duration) {
-        let hosts = self.members.iter_mut().map(|member| &mut member.host);
-        for host in hosts.filter(|host| host.status == Standing::Absent) {
+        for host in self.absent_hosts() {
             let Ok(name) = names.look_up(host.rank) else { return };
             if name.is_some() {
                 host.name = name;
@@ -177,7 +184,7 @@ impl Hub {
         }
     }
 
-    /// `None` for a rank that is not here.
+    /// `None` for a rank that is not here, or whose answer an interruption cut short.
     fn describe_all(&self) -> Vec<Option<Result<Findings, String>>> {
         let (sender, inbox) = mpsc::channel();
         let assignment = Assignment {
@@ -204,6 +211,9 @@ impl Hub {
             if asked.remove(&rank).is_some() {
                 findings[rank] = Some(found);
             }
+        }
+        if self.is_interrupted() {
+            asked.keys().for_each(|rank| findings[*rank] = None);
         }
         findings
     }
@@ -278,7 +288,11 @@ impl Hub {
 
     /// A failure that names each rank with a problem.
     pub(crate) fn check_ranks(&self) -> Result<(), Failure> {
-        let complaints: Vec<_> = self.hosts().iter().filter_map(Host::complaint).collect();
+        let hosts = self.hosts();
+        let mut complaints: Vec<_> = hosts.iter().filter_map(Host::complaint).collect();
+        if hosts.iter().any(|host| host.problem.is_none() && host.software.backends.is_empty()) {
+            complaints.push("the run was interrupted before it began".into());
+        }
         if complaints.is_empty() { Ok(()) } else { Err(Failure::Run(complaints.join("; "))) }
     }
 

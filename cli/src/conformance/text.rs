@@ -47,12 +47,8 @@ fn ranks_by_libfabric(report: &Report) -> String {
     let versions: Vec<_> =
         counts.iter().map(|(version, count)| format!("{version} on {count}")).collect();
     let plural = if hosts.len() == 1 { "" } else { "s" };
-    format!(
-        "{} ranks on {} host{plural}; libfabric {}\n",
-        report.hosts.len(),
-        hosts.len(),
-        versions.join(", ")
-    )
+    let versions = if versions.is_empty() { "unknown".into() } else { versions.join(", ") };
+    format!("{} ranks on {} host{plural}; libfabric {versions}\n", report.hosts.len(), hosts.len())
 }
 
 pub(super) fn render(report: &Report) -> String {

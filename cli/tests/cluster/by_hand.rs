@@ -147,6 +147,26 @@ fn an_interrupted_rank_0_still_writes_its_report() {
 }
 
 #[test]
+fn an_interruption_of_the_wait_for_ranks_blames_no_library() {
+    let folder = Folder::new();
+    for (command, words) in [
+        ("conformance", "; the run was interrupted"),
+        ("bench stream", "interrupted before it began"),
+        ("events", "interrupted before it began"),
+    ] {
+        let arguments = format!("{command} --rendezvous 127.0.0.1:0 --rank 0 --ranks 2");
+        let mut leader = Leader::start(&folder, &arguments);
+        // It greets only once it is waiting, and watches for signals.
+        let stream = TcpStream::connect(leader.address()).unwrap();
+        BufReader::new(stream).lines().next().unwrap().unwrap();
+        kill_process(Pid::from_child(&leader.process.0), Signal::INT).unwrap();
+        let verdict = leader.process.log_line_with("evfab: ");
+        assert_has(&verdict, &["evfab: rank 1 had not joined when the run was interrupted", words]);
+        leader.process.expect_status(1);
+    }
+}
+
+#[test]
 fn two_hosts_build_events() {
     let (Some(_), folder) = (library(), Folder::new()) else { return };
     let arguments =
