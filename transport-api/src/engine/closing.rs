@@ -219,13 +219,14 @@ impl<P: Provider> Core<P> {
 
     pub(super) fn close_endpoint(&mut self, index: usize) {
         let channel = &mut self.channels[index];
-        if std::mem::take(&mut channel.has_endpoint)
-            && let Err(raw) = self.provider.close_endpoint(channel.id)
-        {
-            tracing::error!(channel = ?channel.id, %raw, "cannot close an endpoint; leaking its buffers");
+        let closed = channel.has_endpoint.then(|| self.provider.close_endpoint(channel.id));
+        // Only now, as a close that panics does not count.
+        channel.has_endpoint = false;
+        if let Some(Err(raw)) = closed {
             channel.endpoint_lost = true;
             channel.kept_mapped.drain(..).for_each(std::mem::forget);
             self.regions.never_free_shared_memory();
+            tracing::error!(channel = ?channel.id, %raw, "cannot close an endpoint; leaking its buffers");
         }
         // No region needs to wait for this endpoint any more.
         channel.kept_mapped.clear();

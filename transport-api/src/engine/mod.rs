@@ -1,7 +1,8 @@
 //! Turns a [`Provider`] into a transport that keeps the contract.
 //!
 //! [`Core`] is one state machine, with its methods spread over this module's files by subject.
-//! The handles share it through a `RefCell`, and no user code runs while it is borrowed.
+//! The handles share it through a `RefCell`. A waker or a log subscriber may run, and panic, while
+//! that is borrowed. Memory that the provider may still use must then leak rather than come free.
 
 mod channel;
 mod closing;

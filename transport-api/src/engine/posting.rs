@@ -5,6 +5,7 @@
 //! 1. `check_memory` has seen that the memory is registered with this provider, with the right.
 //! 2. The buffer or the parts go into the channel's queue, whose owner neither reads nor drops
 //!    them until the completion was read or the endpoint was closed. If closing fails they leak.
+//!    They count as posted before the call, which may take them and then panic.
 //! 3. While they are there they keep their memory mapped and their region registered.
 
 use std::collections::VecDeque;
@@ -15,7 +16,7 @@ use super::outbox::Space;
 use super::queue::{Load, Op};
 use crate::error::cause;
 use crate::memory::Stamp;
-use crate::provider::{Provider, Segment, SendMode, errno};
+use crate::provider::{Provider, RemoteAddress, Segment, SendMode, errno};
 use crate::{
     Access, Buffer, Capabilities, Completion, Error, Event, EventKind, Part, Parts, Queue,
     RawError, Refused, RemoteHandle, Step,
@@ -231,29 +232,64 @@ impl<P: Provider> Core<P> {
         transfer: &Transfer<'_>,
         token: u64,
     ) -> Result<(), Refused<Parts>> {
-        if let Err(error) = self.post_transfer(index, &parts, transfer) {
-            return Err(Refused::new(parts, error.with_peer(self.channels[index].peer)));
-        }
+        let peer = self.channels[index].peer;
+        let (step, remote) = match self.check_transfer(index, &parts, transfer) {
+            Ok(checked) => checked,
+            Err(error) => return Err(Refused::new(parts, error.with_peer(peer))),
+        };
+        let segments = Segments::of(&parts, Part::contents);
         let load = match transfer {
             Transfer::Send => Load::Parts(parts),
             Transfer::Write { .. } => Load::Write(parts),
             Transfer::Read { .. } => Load::Read(parts),
         };
         let channel = &mut self.channels[index];
-        let charge = 1 + std::mem::take(&mut channel.injected);
-        channel.sends.vacancy().fill(load, token, charge);
+        let vacancy = channel.sends.vacancy();
+        let (id, op, segments) = (channel.id, vacancy.id, segments.as_slice());
+        vacancy.fill(load, token, 1 + std::mem::take(&mut channel.injected));
         self.send_budget.charge(1);
+        // SAFETY: facts 1 to 3 above.
+        let posted = unsafe {
+            match (remote, transfer) {
+                (None, _) => self.provider.send(id, segments, SendMode::Alone, op),
+                (Some(target), Transfer::Write { notification, .. }) => {
+                    self.provider.write(id, segments, target, *notification, op)
+                }
+                (Some(source), _) => self.provider.read(id, segments, source, op),
+            }
+        };
+        if let Err(raw) = posted {
+            return Err(self.take_transfer_back(index, step, raw));
+        }
         self.stir();
         Ok(())
     }
 
-    /// On success the caller puts `parts` into the send queue.
-    fn post_transfer(
+    /// Like `take_send_back`.
+    #[cold]
+    fn take_transfer_back(&mut self, index: usize, step: Step, raw: RawError) -> Refused<Parts> {
+        let channel = &mut self.channels[index];
+        let Some(Op {
+            load: Load::Parts(parts) | Load::Write(parts) | Load::Read(parts),
+            charge,
+            ..
+        }) = channel.sends.pop_newest()
+        else {
+            unreachable!("`transfer` has just put it there");
+        };
+        channel.injected = charge - 1;
+        let peer = channel.peer;
+        // This room was there a moment ago, so it is no news to those who wait.
+        let _ = self.send_budget.refund(1);
+        Refused::new(parts, self.post_failed(index, step, raw).with_peer(peer))
+    }
+
+    fn check_transfer(
         &mut self,
         index: usize,
         parts: &Parts,
         transfer: &Transfer<'_>,
-    ) -> Result<(), Error> {
+    ) -> Result<(Step, Option<RemoteAddress>), Error> {
         let (step, right) = match transfer {
             Transfer::Send => (Step::Send, Access::SEND),
             Transfer::Write { .. } => (Step::Write, Access::SEND),
@@ -274,23 +310,7 @@ impl<P: Provider> Core<P> {
                 Some(source.locate(offset, len, Access::REMOTE_READ, step)?)
             }
         };
-        self.admit(index, Queue::Send, step)?;
-
-        let channel = &mut self.channels[index];
-        let op = channel.sends.vacancy().id;
-        let segments = Segments::of(parts, Part::contents);
-        let (id, segments) = (channel.id, segments.as_slice());
-        // SAFETY: facts 1 to 3 above.
-        let posted = unsafe {
-            match (remote, transfer) {
-                (None, _) => self.provider.send(id, segments, SendMode::Alone, op),
-                (Some(target), Transfer::Write { notification, .. }) => {
-                    self.provider.write(id, segments, target, *notification, op)
-                }
-                (Some(source), _) => self.provider.read(id, segments, source, op),
-            }
-        };
-        posted.map_err(|raw| self.post_failed(index, step, raw))
+        self.admit(index, Queue::Send, step).map(|()| (step, remote))
     }
 
     #[inline(always)]
@@ -365,6 +385,7 @@ impl<P: Provider> Core<P> {
         channel.needs_tending |= beyond_depth > 0;
         while channel.receives_held > beyond_depth && channel.is_live() {
             let (id, op) = channel.receives.nth_newest(channel.receives_held);
+            channel.receives_held -= 1;
             // SAFETY: facts 1 to 3 above.
             let posted = unsafe {
                 match &op.load {
@@ -377,9 +398,9 @@ impl<P: Provider> Core<P> {
                     }
                 }
             };
-            match posted {
-                Ok(()) => channel.receives_held -= 1,
-                Err(raw) => return self.own_post_failed(index, Step::Receive, raw),
+            if let Err(raw) = posted {
+                channel.receives_held += 1;
+                return self.own_post_failed(index, Step::Receive, raw);
             }
         }
     }

@@ -1,5 +1,7 @@
 //! Registering memory, and letting go of it only when nothing can touch it.
 
+use std::mem::ManuallyDrop;
+
 use slab::Slab;
 
 use super::Core;
@@ -159,18 +161,21 @@ impl<P: Provider> Core<P> {
     unsafe fn deregister(&mut self, id: usize) {
         // SAFETY: the caller's promise is passed on.
         if let Err(raw) = unsafe { self.provider.deregister(id) } {
-            tracing::error!(%raw, "cannot deregister; memory that peers can reach will leak");
             self.regions.leak_exposed = true;
+            tracing::error!(%raw, "cannot deregister; memory that peers can reach will leak");
         }
     }
 
     pub(super) fn release_region(&mut self, key: usize, released: Released) {
         let Record { id, exposed, .. } = self.regions.live.remove(key);
+        // After a panic, peers may still reach it.
+        let exposed = ManuallyDrop::new(exposed);
         // SAFETY: the letter is sent when the last buffer and slice of the region are gone.
         unsafe { self.deregister(id) };
         let at_risk =
             exposed.as_ref().filter(|_| self.quirks.contains(Quirks::RMA_OUTLIVES_REGION));
         let fence = at_risk.map_or(0, |memory| self.fence_every_channel(memory));
+        let exposed = ManuallyDrop::into_inner(exposed);
         self.regions.retiring.push(Retiring { fence, exposed, released });
         self.chores = true;
         self.stir();
@@ -221,9 +226,11 @@ impl<P: Provider> Core<P> {
     /// For the end of the transport, once every endpoint is closed.
     pub(super) fn deregister_all(&mut self) {
         assert!(self.dropped);
-        for Record { id, exposed, .. } in std::mem::take(&mut self.regions.live).drain() {
+        for id in self.regions.live.iter().map(|(_, record)| record.id).collect::<Vec<_>>() {
             // SAFETY: every channel is closed, and a transport that was dropped opens no other.
             unsafe { self.deregister(id) };
+        }
+        for Record { exposed, .. } in std::mem::take(&mut self.regions.live).drain() {
             self.regions.let_go(exposed);
         }
         for retiring in std::mem::take(&mut self.regions.retiring) {
