@@ -86,6 +86,7 @@ unsafe impl Provider for LibfabricProvider {
         fn info(&self) -> TransportInfo;
         fn dialect(&self) -> Dialect;
         fn quirks(&self) -> Quirks;
+        fn was_used(&self) -> bool;
         fn sleeper(&self) -> Rc<dyn Sleeper>;
     }
 

@@ -2,10 +2,15 @@
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use evfab_api::prelude::*;
-use evfab_api::{AcceptOptions, Address, ConnectOptions, ErrorKind, EventKind};
+use evfab_api::provider::{Engine, Faulty, Provider, errno};
+use evfab_api::{
+    AcceptOptions, Address, ConnectOptions, ErrorKind, EventKind, HandleId, RawError,
+    TransportOptions,
+};
 use evfab_libfabric::Options;
 use evfab_test_support::*;
 use socket2::{Domain, Socket, Type};
@@ -206,4 +211,21 @@ fn a_thousand_rejected_and_dropped_requests_leave_nothing_behind() {
             assert_eq!((open_files(), pair.ends[0].counters().channels), (files, 0), "{provider}");
         }
     });
+}
+
+#[test]
+fn an_engine_refuses_a_provider_that_has_made_an_endpoint() {
+    for (provider, is_faked) in software_providers().flat_map(|name| [(name, false), (name, true)])
+    {
+        let server = Options::new().provider(provider).open().unwrap();
+        let acceptor = server.listen(&"127.0.0.1:0".parse().unwrap(), 0).unwrap();
+        let (mut used, faults) =
+            Faulty::new(Options::new().provider(provider).open_provider().unwrap());
+        if is_faked {
+            faults.fail_next_connect(RawError::new(errno::ECONNREFUSED, 0), &[]);
+        }
+        used.connect(HandleId::new(0, 1), acceptor.local_addr(), &[]).unwrap();
+        let take_over = AssertUnwindSafe(|| Engine::new(used, &TransportOptions::new()));
+        assert!(catch_unwind(take_over).is_err(), "{provider}");
+    }
 }

@@ -67,6 +67,10 @@ unsafe impl Provider for SimProvider {
         self.world().now
     }
 
+    fn was_used(&self) -> bool {
+        self.world().has_had_endpoints(self.process)
+    }
+
     unsafe fn register(
         &mut self,
         memory: Segment,

@@ -81,6 +81,10 @@ unsafe impl Provider for Connected {
         OsSleeper::coarse_now()
     }
 
+    fn was_used(&self) -> bool {
+        !self.slots.is_empty()
+    }
+
     unsafe fn register(
         &mut self,
         memory: Segment,

@@ -59,6 +59,10 @@ unsafe impl Provider for Connectionless {
         OsSleeper::coarse_now()
     }
 
+    fn was_used(&self) -> bool {
+        !self.links.all.is_empty()
+    }
+
     unsafe fn register(
         &mut self,
         memory: Segment,

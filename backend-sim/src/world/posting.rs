@@ -36,6 +36,10 @@ impl World {
         (self.endpoints[id].channel == channel).then_some(id)
     }
 
+    pub(crate) fn has_had_endpoints(&self, process: usize) -> bool {
+        !self.processes[process].channels.is_empty()
+    }
+
     /// The endpoint, if it takes a post now.
     fn admit(
         &mut self,

@@ -67,7 +67,12 @@ fn lowest_limits(offered: Limits, options: &TransportOptions) -> Limits {
 impl<P: Provider> Engine<P> {
     /// Takes over a provider. Its completion queue must hold [`Limits::in_flight`] entries, and two
     /// more for each channel.
+    ///
+    /// # Panics
+    ///
+    /// If the provider [was used](Provider::was_used).
     pub fn new(provider: P, options: &TransportOptions) -> Self {
+        assert!(!provider.was_used(), "an engine needs a provider that has made no endpoint");
         let (mut info, sleeper) = (provider.info(), provider.sleeper());
         info.limits = lowest_limits(info.limits, options);
         info.capabilities.set(Capabilities::WAIT_FD, sleeper.fd().is_some());

@@ -78,6 +78,10 @@ unsafe impl<P: Provider> Provider for Faulty<P> {
         self.inner.coarse_now()
     }
 
+    fn was_used(&self) -> bool {
+        self.inner.was_used() || !self.unborn.is_empty() || !self.failed.is_empty()
+    }
+
     unsafe fn register(
         &mut self,
         memory: Segment,

@@ -45,6 +45,7 @@ const NOT_IMPLEMENTED: RawError = RawError::of_call(Call::Recv, errno::ENOSYS);
 ///   rights, and not after [`deregister`](Self::deregister) has succeeded. With
 ///   [`Quirks::RMA_OUTLIVES_REGION`], not after a later fence or close on every endpoint; with
 ///   [`Quirks::RMA_OUTLIVES_FENCE`] too, not after those endpoints have closed.
+/// - [`was_used`](Self::was_used) is true to its word, unless the provider touches no memory at all.
 pub unsafe trait Provider: 'static {
     /// The backend, its limits and its capabilities.
     fn info(&self) -> TransportInfo;
@@ -60,6 +61,12 @@ pub unsafe trait Provider: 'static {
 
     /// The sleeper's time, or up to 10 ms less if that is cheaper to get. Called on every poll.
     fn coarse_now(&self) -> Time;
+
+    /// Whether it has ever made an endpoint. The engine refuses such a provider, as it could neither
+    /// fence that endpoint nor tell its completions from its own.
+    fn was_used(&self) -> bool {
+        false
+    }
 
     /// Registers memory.
     ///
