@@ -2,7 +2,8 @@
 
 mod shim;
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
@@ -105,6 +106,27 @@ fn a_provider_gets_all_that_it_may_demand_and_addresses_leave_with_their_last_ch
             assert!(count(SENDS) > 0 && count(OWN_PACKETS) > 0);
         }
     });
+}
+
+#[test]
+fn a_peers_garbled_address_does_not_keep_later_peers_out() {
+    if !connectionless().contains(&"tcp:rdm") {
+        return;
+    }
+    let mut pair = pair_on("tcp:rdm");
+    let _keeps_the_endpoint = pair.link().unwrap();
+    let stranger = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = stranger.local_addr().unwrap().into();
+    let channel = pair.ends[1].connect(&address, &ConnectOptions::new()).unwrap();
+    let (mut line, _) = stranger.accept().unwrap();
+    // An `Accept` with a mark, an address of the right length but of no family, and no data.
+    let body = [&[7; 8][..], &[16, 0], &[0xff; 16], &[0, 0]].concat();
+    line.write_all(&[&b"evfR\x01\x04"[..], &[body.len() as u8, 0], &body].concat()).unwrap();
+    assert_eq!(pair.next(1, channel.id()).unwrap_err().kind(), ErrorKind::Unreachable);
+
+    let _first_client = replace_client(&mut pair, open("tcp:rdm"));
+    let link = pair.link().unwrap();
+    pair.exchange(&link, 100).unwrap();
 }
 
 #[test]

@@ -172,8 +172,8 @@ impl Links {
         match (header.kind, &link.stage) {
             (Kind::Probe, Stage::Joined(_)) => link.owes_probe = true,
             (Kind::Echo, Stage::Probing) => {
-                (link.stage, link.owes_probe, link.flow.lends) =
-                    (Stage::Echoed, false, header.last);
+                (link.stage, link.owes_probe) = (Stage::Echoed, false);
+                link.flow.lends = header.last && link.flow.lease.is_some();
             }
             _ => return,
         }

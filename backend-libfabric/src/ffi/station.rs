@@ -11,7 +11,7 @@ use evfab_api::{Access, Call, Memory, RawError};
 use libfabric_sys::*;
 
 use super::object::Object;
-use super::{Completions, MemoryRegion, guarded};
+use super::{Completions, Info, MemoryRegion, guarded};
 use crate::{host, lock};
 
 /// Bytes in an endpoint's name. No provider's is longer.
@@ -87,6 +87,10 @@ impl Station {
         &self.parts.completions
     }
 
+    fn info(&self) -> &Info {
+        &self.parts.completions.domain.fabric.info
+    }
+
     /// What peers put into their address vectors.
     pub(crate) fn name(&self) -> Result<Vec<u8>, RawError> {
         let (mut name, mut len) = (vec![0u8; MAX_NAME], MAX_NAME);
@@ -99,6 +103,10 @@ impl Station {
     }
 
     pub(crate) fn insert(&self, name: &[u8]) -> Result<Destination, RawError> {
+        // tcp and rxm take an address's length from its family, and keep that for all later ones.
+        if self.info().uses_ip() && name.get(..2) != self.name()?.get(..2) {
+            return Err(RawError::of_call(Call::AvInsert, errno::EAFNOSUPPORT));
+        }
         // The call takes no length, so the name gets room for any, and a zero after it.
         let mut padded = [0u64; MAX_NAME / 8 + 1];
         let (mut address, mut inserted) = (FI_ADDR_UNSPEC, 0);
@@ -152,7 +160,7 @@ impl Station {
 
 impl Drop for Station {
     fn drop(&mut self) {
-        if self.parts.completions.domain.fabric.info.binds_regions() {
+        if self.info().binds_regions() {
             lock(&self.parts.regions).clear();
         }
         // SAFETY: neither field is used again.
