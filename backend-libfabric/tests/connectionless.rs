@@ -109,6 +109,24 @@ fn a_provider_gets_all_that_it_may_demand_and_addresses_leave_with_their_last_ch
 }
 
 #[test]
+fn efa_is_used_as_its_source_requires() {
+    alone(|| {
+        let Some((library, _)) = shim::load("efa.c").filter(|_| !in_guest()) else { return };
+        let open = || Options::new().library(library).provider("efa").open().unwrap();
+        let mut pair = Pair::new(open(), open());
+        // This channel keeps the server's endpoint open.
+        let _first = pair.link().unwrap();
+        let _first_client = replace_client(&mut pair, open());
+        for _ in 0..2 {
+            let link = pair.link().unwrap();
+            pair.exchange(&link, 50_000).unwrap();
+            end_link(&mut pair, link);
+            pair.idle(MOMENT);
+        }
+    });
+}
+
+#[test]
 fn a_peers_garbled_address_does_not_keep_later_peers_out() {
     if !connectionless().contains(&"tcp:rdm") {
         return;

@@ -85,7 +85,9 @@ impl Connectionless {
         let follows_tcp = matches!(&*backend, "tcp" | "sockets") && options.device.is_none();
         let source = offer.source().map(|address| address.ip()).filter(|_| !follows_tcp);
         let try_queue = |with_fd| Frames::<Sender>::open_queue(offer.try_clone()?, with_fd);
+        // efa's descriptor says nothing of packets that wait to be sent again.
         let wakes = !is_shm
+            && !offer.is_efa()
             && !options.busy_poll
             && try_queue(true).is_ok_and(|queue| queue.wait_fd().is_ok());
         if !wakes {

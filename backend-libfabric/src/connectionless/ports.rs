@@ -3,6 +3,9 @@
 //! An endpoint opens for its first channel and closes after its last. There is usually one. A
 //! provider over IP has one for each local address in use, so that it listens on no other. shm gets
 //! a new one after 256 peers: that is its limit, and 2.6 crashes on a slot that is used twice.
+//!
+//! efa numbers each peer's messages, and starts anew for an address that is inserted again. Two ends
+//! cannot agree on when that is, so it keeps every address, and gets a new endpoint after 4,096.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
@@ -21,6 +24,7 @@ use crate::os::watch;
 use crate::{Library, host};
 
 const SHM_PEERS: usize = 256;
+const EFA_PEERS: usize = 4096;
 /// Frames that the provider holds for one peer, so that a stalled one leaves some for the others.
 const MAX_IN_FLIGHT: usize = 32;
 /// Without this, rxm over verbs posts to a connection that it has just freed, if a message comes as
@@ -65,6 +69,8 @@ struct Port {
     seats: usize,
     /// Peers that it ever had, and seats that may still bring one.
     slots_used: usize,
+    slots: usize,
+    keeps_peers: bool,
     watch: Option<(Rc<OsSleeper>, usize)>,
     file: Option<Arc<OwnedFile>>,
 }
@@ -104,6 +110,12 @@ impl Port {
             }
         };
         let name = plan.is_shm.then(shm::new_name);
+        let keeps_peers = offer.is_efa();
+        let slots = match (plan.is_shm, keeps_peers) {
+            (true, _) => SHM_PEERS,
+            (_, true) => EFA_PEERS,
+            _ => usize::MAX,
+        };
         let is_rxm = offer.provider() == "verbs;ofi_rxm";
         let setting = (is_rxm && !host::is_set(SHARED_RECEIVES.0)).then_some(SHARED_RECEIVES);
         let frames = host::with_variables(setting.as_slice(), || {
@@ -118,7 +130,19 @@ impl Port {
             None => None,
         };
         let (peers, by_name) = Default::default();
-        Ok(Self { peers, by_name, frames, name, ip, seats: 0, slots_used: 0, watch, file })
+        Ok(Self {
+            peers,
+            by_name,
+            frames,
+            name,
+            ip,
+            seats: 0,
+            slots_used: 0,
+            slots,
+            keeps_peers,
+            watch,
+            file,
+        })
     }
 
     fn add_peer(&mut self, name: &[u8]) -> Result<usize, RawError> {
@@ -154,6 +178,9 @@ impl Port {
 
     #[cold]
     fn remove_unused_peers(&mut self) {
+        if self.keeps_peers {
+            return;
+        }
         // On shm 1.17, the slot of a peer that never answered would not work for the next one.
         let is_unused = |peer: &Peer| {
             peer.seats == 0 && peer.in_flight == 0 && (peer.reached || self.file.is_none())
@@ -209,8 +236,7 @@ impl Ports {
     /// For a channel whose TCP connection has this local address. Returns the endpoint's name too.
     pub(super) fn take_seat(&mut self, local: IpAddr) -> Result<(Seat, Vec<u8>), RawError> {
         let ip = self.plan.follows_tcp.then_some(local.to_canonical());
-        let fits =
-            |port: &Port| port.ip == ip && (!self.plan.is_shm || port.slots_used < SHM_PEERS);
+        let fits = |port: &Port| port.ip == ip && port.slots_used < port.slots;
         let port = match self.open.iter().position(|port| port.as_ref().is_some_and(fits)) {
             Some(index) => index,
             None => {
@@ -241,6 +267,7 @@ impl Ports {
 
     pub(super) fn leave(&mut self, seat: Seat) {
         let port = self.port(&seat);
+        port.frames.station().log_errors();
         port.seats -= 1;
         if let Some(peer) = seat.peer {
             port.peers[peer].seats -= 1;

@@ -74,6 +74,21 @@ impl Api {
 
     /// The offers that fit. This may block, and any thread may call it.
     pub(crate) fn query(&'static self, query: &Query<'_>) -> Result<Vec<Info>, RawError> {
+        // A prefix is only for a provider that insists. efa takes one if it may, and then counts it
+        // in or out of a message's length by version and by path.
+        match self.query_with(query, 0) {
+            Err(raw) if raw.err == errno::ENODATA && query.connectionless => {
+                self.query_with(query, FI_MSG_PREFIX)
+            }
+            found => found,
+        }
+    }
+
+    fn query_with(
+        &'static self,
+        query: &Query<'_>,
+        more_modes: u64,
+    ) -> Result<Vec<Info>, RawError> {
         let provider = c_string(query.provider)?;
         let domain = query.domain.map(c_string).transpose()?;
         let mut hints = Info::empty(self)?.with_addresses(query.source, query.destination)?;
@@ -91,8 +106,11 @@ impl Api {
             (*domain_attr).data_progress = FI_PROGRESS_MANUAL;
             if query.connectionless {
                 (*hints.ep_attr).type_ = FI_EP_RDM;
-                hints.caps = FI_MSG;
-                hints.mode = FI_CONTEXT | FI_CONTEXT2 | FI_MSG_PREFIX;
+                // efa would otherwise reach peers on this host through an shm endpoint of its own,
+                // which gets none of the care that shm needs.
+                let is_efa = query.provider.eq_ignore_ascii_case("efa");
+                hints.caps = FI_MSG | if is_efa { FI_REMOTE_COMM } else { 0 };
+                hints.mode = FI_CONTEXT | FI_CONTEXT2 | more_modes;
                 (*domain_attr).resource_mgmt = FI_RM_ENABLED;
                 (*domain_attr).mr_mode = (MR_MODES | FI_MR_ENDPOINT) as _;
             } else {

@@ -148,6 +148,10 @@ impl Info {
         unsafe { string((*self.fields().fabric_attr).prov_name) }
     }
 
+    pub(crate) fn is_efa(&self) -> bool {
+        self.provider() == "efa"
+    }
+
     pub(crate) fn domain(&self) -> String {
         // SAFETY: as in `provider`.
         unsafe { string((*self.fields().domain_attr).name) }

@@ -11,7 +11,7 @@ use evfab_api::{Access, Call, Memory, RawError};
 use libfabric_sys::*;
 
 use super::object::Object;
-use super::{Completions, Info, MemoryRegion, guarded};
+use super::{Completions, EventQueue, Info, MemoryRegion, RawEvent, guarded};
 use crate::{host, lock};
 
 /// Bytes in an endpoint's name. No provider's is longer.
@@ -31,6 +31,8 @@ pub(crate) struct Station {
 struct Parts {
     regions: Mutex<Vec<MemoryRegion>>,
     addresses: Object<fid_av>,
+    /// Without one, efa aborts the process on an error that belongs to no operation.
+    events: Option<EventQueue>,
     completions: Arc<Completions>,
     memory: Memory,
 }
@@ -43,7 +45,9 @@ impl Station {
         mut memory: Memory,
     ) -> Result<Self, RawError> {
         let domain = completions.domain.object.as_ptr();
-        let info = completions.domain.fabric.info.as_ptr();
+        let fabric = &completions.domain.fabric;
+        let info = fabric.info.as_ptr();
+        let events = fabric.info.is_efa().then(|| EventQueue::open(fabric)).transpose()?;
         let mut attributes = fi_av_attr { type_: FI_AV_TABLE, ..Default::default() };
         // SAFETY: the domain is open, and the attributes are valid for the call.
         let addresses = unsafe {
@@ -56,7 +60,7 @@ impl Station {
             Object::open(Call::Endpoint, |out| fi_endpoint(domain, info, out, ptr::null_mut()))
         })?;
         let base = memory.as_mut_ptr().expose_provenance();
-        let parts = Parts { regions: Mutex::default(), addresses, completions, memory };
+        let parts = Parts { regions: Mutex::default(), addresses, events, completions, memory };
         let station =
             Self { endpoint: ManuallyDrop::new(endpoint), parts: ManuallyDrop::new(parts), base };
         station.enable(name).map(|()| station)
@@ -73,6 +77,9 @@ impl Station {
             }
             self.endpoint.bind(&self.parts.addresses, 0)?;
             self.endpoint.bind(&self.parts.completions.object, FI_SEND | FI_RECV)?;
+            if let Some(events) = &self.parts.events {
+                self.endpoint.bind(&events.object, 0)?;
+            }
             self.endpoint.enable()
         }
     }
@@ -89,6 +96,16 @@ impl Station {
 
     fn info(&self) -> &Info {
         &self.parts.completions.domain.fabric.info
+    }
+
+    /// Takes out the errors that belong to no operation. They name no peer either.
+    pub(crate) fn log_errors(&self) {
+        let Some(events) = &self.parts.events else { return };
+        while let Ok(Some(event)) = events.read() {
+            if let RawEvent::Error(_, raw, _) = event {
+                tracing::warn!(%raw, "the endpoint reported an error");
+            }
+        }
     }
 
     /// What peers put into their address vectors.

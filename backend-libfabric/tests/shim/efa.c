@@ -1,0 +1,81 @@
+/* A libfabric that offers tcp's connectionless endpoints on loopback under the name efa. It aborts
+ * on each use that, by efa's source, would go wrong there. For one thread. */
+#include "hooks.h"
+#include <stdio.h>
+
+#define REFUSE(condition, why) do { if (condition) fprintf(stderr, "efa would " why "\n"), abort(); } while (0)
+
+static char *real_name;
+static struct fid *with_event_queue;
+
+#define UNDISGUISED(attr, call) ({ \
+    char *name_ = (attr)->prov_name; \
+    if (!depth) (attr)->prov_name = real_name; \
+    int returned_ = INSIDE(call); \
+    (attr)->prov_name = name_; \
+    returned_; })
+
+static int on_close(struct fid *fid) {
+    unhook(fid);
+    return INSIDE(fi_close(fid));
+}
+
+#define OPENS(call, out, ...) { \
+    int result = (call); \
+    if (result || depth) return result; \
+    __auto_type made = *out; \
+    HOOK(made->fid.ops, t->close = on_close); \
+    __VA_ARGS__; \
+    return 0; \
+}
+
+static int on_av_remove(struct fid_av *av, fi_addr_t *address, size_t count, uint64_t flags) {
+    REFUSE(!depth, "number this peer's messages anew, while the peer may not");
+    return ORIGINAL(av->ops)->remove(av, address, count, flags);
+}
+
+static int on_bind(struct fid *ep, struct fid *other, uint64_t flags) {
+    if (other->fclass == FI_CLASS_EQ) with_event_queue = ep;
+    return INSIDE(ORIGINAL(ep->ops)->bind(ep, other, flags));
+}
+
+static int on_control(struct fid *ep, int command, void *argument) {
+    REFUSE(command == FI_ENABLE && with_event_queue != ep, "abort on an error that belongs to no operation");
+    return INSIDE(ORIGINAL(ep->ops)->control(ep, command, argument));
+}
+
+static int on_av_open(struct fid_domain *d, struct fi_av_attr *attr, struct fid_av **out, void *c)
+    OPENS(INSIDE(ORIGINAL(d->ops)->av_open(d, attr, out, c)), out, HOOK(made->ops, t->remove = on_av_remove))
+
+static int on_endpoint(struct fid_domain *d, struct fi_info *info, struct fid_ep **out, void *c)
+    OPENS(UNDISGUISED(info->fabric_attr, ORIGINAL(d->ops)->endpoint(d, info, out, c)), out,
+          made->fid.ops->bind = on_bind, made->fid.ops->control = on_control)
+
+static int on_domain(struct fid_fabric *f, struct fi_info *info, struct fid_domain **out, void *c)
+    OPENS(UNDISGUISED(info->fabric_attr, ORIGINAL(f->ops)->domain(f, info, out, c)), out,
+          HOOK(made->ops, t->av_open = on_av_open, t->endpoint = on_endpoint))
+
+int fi_fabric(struct fi_fabric_attr *attr, struct fid_fabric **out, void *c)
+    OPENS(UNDISGUISED(attr, EXPORTED(fi_fabric, "FABRIC_1.1")(attr, out, c)), out, HOOK(made->ops, t->domain = on_domain))
+
+int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t flags, const struct fi_info *hints, struct fi_info **out) {
+    if (!hints || hints->ep_attr->type != FI_EP_RDM || strcmp(hints->fabric_attr->prov_name, "efa")) return -FI_ENODATA;
+    REFUSE(hints->mode & FI_MSG_PREFIX, "ask for a prefix, and then get the lengths of messages wrong");
+    REFUSE((hints->caps & (FI_LOCAL_COMM | FI_REMOTE_COMM)) != FI_REMOTE_COMM, "hand peers on this host to shm");
+    struct fi_info *tcp = fi_dupinfo(hints);
+    free(tcp->fabric_attr->prov_name);
+    tcp->fabric_attr->prov_name = strdup("tcp");
+    int result = INSIDE(EXPORTED(fi_getinfo, "FABRIC_1.3")(version, "127.0.0.1", NULL, FI_SOURCE, tcp, out));
+    fi_freeinfo(tcp);
+    if (result) return result;
+    fi_freeinfo((*out)->next);
+    (*out)->next = NULL;
+    free(real_name);
+    real_name = (*out)->fabric_attr->prov_name;
+    (*out)->fabric_attr->prov_name = strdup("efa");
+    return 0;
+}
+
+struct fi_info *fi_dupinfo(const struct fi_info *info) { return EXPORTED(fi_dupinfo, "FABRIC_1.3")(info); }
+
+void fi_freeinfo(struct fi_info *list) { EXPORTED(fi_freeinfo, "FABRIC_1.3")(list); }
