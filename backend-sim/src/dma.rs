@@ -88,7 +88,7 @@ impl Spans {
 /// # Safety
 ///
 /// `len` bytes are readable at `from` and writable at `to`.
-#[cfg(all(target_arch = "x86_64", not(miri)))]
+#[cfg(target_arch = "x86_64")]
 unsafe fn copy(from: *mut u8, to: *mut u8, len: usize) {
     // SAFETY: the instruction touches only the two ranges, and the direction flag is clear.
     unsafe {
@@ -102,25 +102,28 @@ unsafe fn copy(from: *mut u8, to: *mut u8, len: usize) {
     }
 }
 
+/// Foreign code that the compiler cannot see into. Atomic bytes would not do, as `SharedMemory`
+/// accesses the same bytes as words.
+///
 /// # Safety
 ///
 /// As on x86-64.
-#[cfg(not(all(target_arch = "x86_64", not(miri))))]
+#[cfg(not(target_arch = "x86_64"))]
 unsafe fn copy(from: *mut u8, to: *mut u8, len: usize) {
-    use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
-    for offset in 0..len {
-        // SAFETY: both bytes are in range, and a relaxed load may read a read-only page.
-        unsafe {
-            let byte = AtomicU8::from_ptr(from.add(offset)).load(Relaxed);
-            AtomicU8::from_ptr(to.add(offset)).store(byte, Relaxed);
-        }
+    use std::ffi::c_void;
+    unsafe extern "C" {
+        fn memmove(to: *mut c_void, from: *const c_void, len: usize) -> *mut c_void;
     }
+    static MEMMOVE: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void =
+        memmove;
+    // SAFETY: the static is valid to read, and the caller vouches for the ranges.
+    unsafe { (&raw const MEMMOVE).read_volatile()(to.cast(), from.cast(), len) };
 }
 
 /// Hints that `len` bytes will be used soon. Any address will do.
 #[inline]
 pub(crate) fn prefetch(start: *const u8, len: usize) {
-    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    #[cfg(target_arch = "x86_64")]
     for offset in (0..len).step_by(64).chain([len.saturating_sub(1)]) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         // SAFETY: every x86-64 has the instruction, and it accesses nothing.
