@@ -158,17 +158,29 @@ fn conformance_reports_the_simulator_and_every_provider() {
         assert_eq!((&run["failed"], &run["skipped"]), (&0.into(), &u8::from(skipped).into()));
         assert_eq!(run["cases"][0]["reason"].is_string(), skipped);
     }
-    serde_json::from_value::<evfab_conformance::Report>(report).unwrap();
+    serde_json::from_value::<Vec<evfab_conformance::Run>>(report["runs"].clone()).unwrap();
 }
 
 #[test]
 fn doctor_tests_each_provider() {
     for provider in providers() {
         let diagnosis = json(&format!("doctor --backend {provider}"));
-        assert!(diagnosis["libfabric"].is_string());
+        assert!(diagnosis["version"] == 1 && diagnosis["libfabric"].is_string());
         assert_eq!(diagnosis["providers"][0]["name"], provider);
         assert_eq!(diagnosis["providers"][0]["self_test_passed"], true);
         assert!(!in_guest() || diagnosis["host"]["ports"][0]["state"] == "ACTIVE");
+    }
+}
+
+#[test]
+fn doctor_tells_connectionless_providers_apart() {
+    if library().is_none() || in_guest() {
+        return;
+    }
+    for (name, is_connectionless) in [("tcp", false), ("tcp:rdm", true), ("shm", true)] {
+        let provider = &json(&format!("doctor --backend {name}"))["providers"][0];
+        assert_eq!(provider["connectionless"], is_connectionless, "{provider}");
+        assert!(provider["devices"][0]["name"].is_string(), "{provider}");
     }
 }
 
@@ -227,6 +239,18 @@ fn each_api_is_a_peer_of_the_others_in_a_benchmark() {
             }
         }
     }
+}
+
+#[test]
+fn a_benchmark_on_shared_memory_lets_its_peer_leave() {
+    if library().is_none() || in_guest() {
+        return;
+    }
+    let bench = "mount -t tmpfs none /dev/shm && $0 bench stream --backend shm --seconds 0.05 >&2";
+    let Some(mut run) = isolated("--mount", &format!("{bench} && ls /dev/shm")) else { return };
+    let output = run.output().unwrap();
+    assert_success(&output);
+    assert_eq!(String::from_utf8_lossy(&output.stdout), "");
 }
 
 #[test]
