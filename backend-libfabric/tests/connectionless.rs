@@ -2,7 +2,10 @@
 
 mod shim;
 
+use std::fs::File;
 use std::io::{BufRead, BufReader};
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
@@ -53,9 +56,13 @@ fn end_link(pair: &mut Fabrics, link: Link<LibfabricTransport>) {
     pair.backlogs = Default::default();
 }
 
+fn paths_of(process: u32) -> impl Iterator<Item = PathBuf> {
+    let paths = std::fs::read_dir("/dev/shm").unwrap().map(|entry| entry.unwrap().path());
+    paths.filter(move |path| path.to_string_lossy().contains(&format!("/evfab-{process}-")))
+}
+
 fn files_of(process: u32) -> usize {
-    let names = std::fs::read_dir("/dev/shm").unwrap().map(|entry| entry.unwrap().file_name());
-    names.filter(|name| name.to_string_lossy().starts_with(&format!("evfab-{process}-"))).count()
+    paths_of(process).count()
 }
 
 #[test]
@@ -260,4 +267,60 @@ fn a_killed_peer_closes_its_channel_and_leaves_no_file() {
         assert_eq!(pair.next(1, channel.id()).unwrap_err().kind(), ErrorKind::PeerClosed);
         assert_eq!(files_of(peer.id()), 0);
     }
+}
+
+/// Takes the spin lock in an endpoint's file, and returns a test of whether it is open again.
+fn jam(path: PathBuf, offset: u64) -> impl Fn() -> bool {
+    let file = File::options().read(true).write(true).open(path).unwrap();
+    let read = move |file: &File| {
+        let mut word = [0; 4];
+        file.read_exact_at(&mut word, offset).map(|()| i32::from_ne_bytes(word)).unwrap()
+    };
+    let when_open = read(&file);
+    file.write_all_at(&(when_open ^ 1).to_ne_bytes(), offset).unwrap();
+    move || read(&file) == when_open
+}
+
+#[test]
+fn the_locks_that_a_killed_peer_held_are_opened() {
+    if std::env::var_os(SERVER).is_some() {
+        let transport = open("shm");
+        let channel = connect_to_server(&transport);
+        transport.next_events(&mut Vec::new(), Some(PATIENCE));
+        channel.receive(transport.pool(1, 1000).unwrap().take().unwrap(), 0).unwrap();
+        transport.next_events(&mut Vec::new(), Some(MOMENT));
+        println!("\nconnected");
+        return std::thread::sleep(PATIENCE);
+    }
+    let offset = match library().filter(|_| has_shm()).map(|library| library.version()) {
+        Some((1, 15..=17)) => 24,
+        Some((1, 22)) => 56,
+        Some((2, 6)) => 64,
+        _ => return not_here("the place of shm's lock is not known"),
+    };
+    alone(|| {
+        std::thread::spawn(|| {
+            std::thread::sleep(PATIENCE);
+            std::process::abort();
+        });
+        let mut pair = pair_on("shm");
+        let acceptor = pair.listen().unwrap();
+        let mut peer = start_client(&acceptor);
+        let channel = accept_client(&mut pair, &acceptor);
+        let mut lines = BufReader::new(peer.stdout.take().unwrap()).lines();
+        assert!(lines.any(|line| line.unwrap() == "connected"));
+        let files =
+            [peer.id(), std::process::id()].map(|process| paths_of(process).next().unwrap());
+        let living = pair.link().unwrap();
+        pair.idle(MOMENT);
+
+        let [peers_is_open, ours_is_open] = files.map(|path| jam(path, offset));
+        peer.kill().unwrap();
+        peer.wait().unwrap();
+        channel.send_copy(&pair.ends[1].pool(1, 1000).unwrap(), &[0; 1000][..], 0).unwrap();
+        assert!(peers_is_open(), "the send did not need that lock");
+        while pair.next(1, channel.id()).is_ok() {}
+        pair.exchange(&living, 1000).unwrap();
+        assert!(ours_is_open(), "the exchange did not need that lock");
+    });
 }

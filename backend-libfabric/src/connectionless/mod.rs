@@ -12,6 +12,7 @@ mod interface;
 mod lines;
 mod links;
 mod listening;
+mod locksmith;
 mod ports;
 mod progress;
 #[allow(unsafe_code)]

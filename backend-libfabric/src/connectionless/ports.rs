@@ -15,9 +15,10 @@ use slab::Slab;
 
 use super::flow::{Halt, Wire};
 use super::frame::Mark;
+use super::locksmith::{Locksmith, Watched};
 use super::shm::{self, OwnedFile};
 use crate::ffi::{Arrival, Destination, Frames, Info, Posted, Query};
-use crate::os::watch;
+use crate::os::{os_error, watch};
 use crate::{Library, host};
 
 const SHM_PEERS: usize = 256;
@@ -54,6 +55,7 @@ struct Peer {
     /// Whether the provider ever took a frame for it.
     reached: bool,
     _in_this_process: Option<Arc<OwnedFile>>,
+    _watched: Option<Watched>,
 }
 
 pub(super) struct Port {
@@ -67,6 +69,7 @@ pub(super) struct Port {
     slots_used: usize,
     watch: Option<(Rc<OsSleeper>, usize)>,
     file: Option<Arc<OwnedFile>>,
+    locksmith: Option<Locksmith>,
 }
 
 /// A channel's share in an endpoint, and then also in an entry of its address vector.
@@ -111,6 +114,8 @@ impl Port {
         })?;
         let station = frames.station();
         let (file, name) = (name.map(|name| shm::own(station, name)).transpose()?, station.name()?);
+        let locksmith = plan.is_shm.then(|| Locksmith::start(&name, plan.library.version()));
+        let locksmith = locksmith.transpose().map_err(|error| os_error(&error))?.flatten();
         let watch = match &plan.sleeper {
             Some(sleeper) => {
                 Some((sleeper.clone(), watch(sleeper, station.completions().wait_fd()?)?))
@@ -118,7 +123,18 @@ impl Port {
             None => None,
         };
         let (peers, by_name) = Default::default();
-        Ok(Self { peers, by_name, frames, name, ip, seats: 0, slots_used: 0, watch, file })
+        Ok(Self {
+            peers,
+            by_name,
+            frames,
+            name,
+            ip,
+            seats: 0,
+            slots_used: 0,
+            watch,
+            file,
+            locksmith,
+        })
     }
 
     fn add_peer(&mut self, name: &[u8]) -> Result<usize, RawError> {
@@ -127,6 +143,10 @@ impl Port {
             return Err(RawError::of_call(Call::AvInsert, errno::EAFNOSUPPORT));
         }
         let _in_this_process = if is_shm { shm::find(name)? } else { None };
+        let _watched = self.locksmith.as_ref().map(|locksmith| locksmith.watch(name));
+        let _watched = _watched
+            .transpose()
+            .map_err(|error| RawError::of_call(Call::AvInsert, os_error(&error).err))?;
         let destination = station.insert(name)?;
         // 1.17 maps the file in that call, and does not say so if it has just gone.
         if is_shm {
@@ -142,6 +162,7 @@ impl Port {
             in_flight,
             reached,
             _in_this_process,
+            _watched,
         }))
     }
 

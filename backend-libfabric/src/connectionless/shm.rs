@@ -54,6 +54,12 @@ fn open(path: &Path) -> std::io::Result<File> {
     File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path)
 }
 
+/// The file of an endpoint, by a name that ends with a zero.
+pub(super) fn open_to_write(name: &[u8]) -> std::io::Result<File> {
+    let path = name.strip_suffix(&[0]).and_then(path_of).unwrap_or_default();
+    File::options().read(true).write(true).custom_flags(libc::O_NOFOLLOW).open(path)
+}
+
 /// Locks the file of an endpoint that was just enabled.
 pub(super) fn own(station: &Arc<Station>, name: CString) -> Result<Arc<OwnedFile>, RawError> {
     let locked = open(&path_of(name.to_bytes()).unwrap_or_default()).and_then(|file| {
