@@ -70,14 +70,16 @@ impl RemoteHandle {
         let Some(&[version, ref rest @ ..]) = bytes.strip_prefix(&MAGIC) else {
             return Err(damaged);
         };
-        // A later version may have another length and another checksum.
-        if version > VERSION {
+        let is_sound = bytes
+            .split_at_checked(CHECKED_LEN)
+            .is_some_and(|(checked, sum)| sum == checksum(checked));
+        // A later version may have another length. With this one, it has this checksum.
+        if version > VERSION && (is_sound || bytes.len() != Self::ENCODED_LEN) {
             return Err(cause::NEWER_HANDLE
                 .at(Step::UseMemory)
                 .sizes(version.into(), VERSION.into()));
         }
-        let (checked, sum) = bytes.split_at_checked(CHECKED_LEN).ok_or(damaged)?;
-        if version != VERSION || sum != checksum(checked) {
+        if version != VERSION || !is_sound {
             return Err(damaged);
         }
         let mut rest = rest;
