@@ -81,8 +81,11 @@ impl Buffer {
     ///
     /// If `len` is over the capacity.
     #[inline]
+    #[track_caller]
     pub fn set_len(&mut self, len: usize) {
-        assert!(len <= self.capacity(), "{len} bytes do not fit a buffer of {}", self.capacity);
+        if len > self.capacity() {
+            does_not_fit(len, self.capacity);
+        }
         (self.start, self.end) = (0, len as u32);
     }
 
@@ -106,6 +109,13 @@ impl Buffer {
     pub(crate) fn whole(&self) -> Segment {
         Segment::new(self.base.as_ptr(), self.capacity(), self.stamp().descriptor)
     }
+}
+
+/// Out of line, so that `set_len` is small enough to be inlined everywhere.
+#[cold]
+#[track_caller]
+fn does_not_fit(len: usize, capacity: u32) -> ! {
+    panic!("{len} bytes do not fit a buffer of {capacity}")
 }
 
 impl Drop for Buffer {
