@@ -178,6 +178,9 @@ impl Links {
             return self.halt(index, halt);
         }
         self.urgent |= link.follow_up(&mut self.due);
+        if link.flow.has_pulls() {
+            link.make_due(&mut self.due);
+        }
         if link.flow.gap().is_some() && !self.watched.contains(&link.id) {
             self.watched.push(link.id);
         }

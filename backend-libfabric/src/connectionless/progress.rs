@@ -114,6 +114,7 @@ impl Connectionless {
                 link.due = false;
                 let is_settled = matches!(link.stage, Stage::Open)
                     && !link.flow.is_urgent()
+                    && !link.flow.has_pulls()
                     && !link.flow.owes_credits();
                 moved |= !is_settled && self.pump(index);
             }

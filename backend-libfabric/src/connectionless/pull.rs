@@ -14,6 +14,11 @@ use super::frame::{read_words, write_words};
 use super::spans::Spans;
 use crate::os::random;
 
+/// Messages in one system call.
+pub(super) const MOST_AT_ONCE: usize = 16;
+/// The pieces of those messages, and the lease.
+const MOST_VECTORS: usize = MOST_AT_ONCE * Parts::MAX + 1;
+
 /// Lets a peer read from this process until it is dropped.
 pub(super) struct Lease(Box<AtomicU64>);
 
@@ -87,19 +92,24 @@ impl Source {
         let ([process, address, secret], _) = read_words(body)?;
         let source =
             Self { process: process.try_into().ok()?, address: address.try_into().ok()?, secret };
-        (secret != 0 && source.pull(&Ranges::default(), &Spans::EMPTY)).then_some(source)
+        (secret != 0 && source.pull(std::iter::empty())).then_some(source)
     }
 
-    /// Whether all of the message came into `space`, with the lease still standing.
-    pub(super) fn pull(&self, message: &Ranges, space: &Spans) -> bool {
+    /// Whether all of each message came into its space, with the lease still standing.
+    pub(super) fn pull<'a>(
+        &self,
+        messages: impl Iterator<Item = (&'a Ranges, &'a Spans)> + Clone,
+    ) -> bool {
         let mut secret = 0u64;
         let word = size_of_val(&secret);
-        let local = space.pieces(0..message.len()).chain([((&raw mut secret).cast(), word)]);
-        let remote =
-            message.0.into_iter().filter(|(_, len)| *len > 0).chain([(self.address, word)]);
+        let total = messages.clone().fold(word, |sum, (from, _)| sum.saturating_add(from.len()));
+        let local = messages.clone().flat_map(|(from, space)| space.pieces(0..from.len()));
+        let local = local.chain([((&raw mut secret).cast(), word)]);
+        let remote = messages.flat_map(|(from, _)| from.0).filter(|(_, len)| *len > 0);
+        let remote = remote.chain([(self.address, word)]);
         // SAFETY: whoever made the spans vouched for writing, and the word is ours.
         let read = unsafe { read_process(self.process, remote, local) };
-        read.checked_sub(word) == Some(message.len()) && secret == self.secret
+        read == total && secret == self.secret
     }
 }
 
@@ -125,8 +135,8 @@ unsafe fn read_process(
 ) -> usize {
     fn vectors(
         ranges: impl Iterator<Item = (*mut u8, usize)>,
-    ) -> ([libc::iovec; Parts::MAX + 1], libc::c_ulong) {
-        let mut all = [libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 }; Parts::MAX + 1];
+    ) -> ([libc::iovec; MOST_VECTORS], libc::c_ulong) {
+        let mut all = [libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 }; MOST_VECTORS];
         let mut count = 0;
         for (vector, (start, iov_len)) in all.iter_mut().zip(ranges) {
             *vector = libc::iovec { iov_base: start.cast(), iov_len };

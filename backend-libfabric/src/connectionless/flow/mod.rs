@@ -16,7 +16,7 @@ use evfab_api::provider::{Batch, Entry, OpId};
 
 pub(super) use self::sending::Work;
 use super::frame::{Header, Kind, Mark, Reach};
-use super::pull::{Lease, Source};
+use super::pull::{Lease, Ranges, Source};
 use super::spans::Spans;
 
 const WINDOW: u64 = 64;
@@ -34,7 +34,7 @@ pub(super) trait Wire {
 /// Why a flow cannot go on. Only `Busy` passes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Halt {
-    /// The wire has no room now.
+    /// The wire has no room now, or pulls are left for the next poll.
     Busy,
     Fabric(RawError),
     /// The message is too long for this receive.
@@ -87,6 +87,9 @@ pub(super) struct Flow {
 
     receives: VecDeque<(OpId, Spans)>,
     filled: usize,
+    /// Messages for the oldest receives, still to be read from the peer. They are the next frames in
+    /// turn, and do not count as consumed yet.
+    pulls: VecDeque<Ranges>,
     receives_posted: u16,
     /// What the peer was last told of `receives_posted` and of `consumed`.
     told: (u16, u64),
@@ -118,6 +121,13 @@ impl Flow {
     #[inline]
     pub(super) fn is_urgent(&self) -> bool {
         !self.queue.is_empty() || !self.answers.is_empty() || self.owes_acknowledgement()
+    }
+
+    /// Whether `pump` has messages to read. That waits for the next poll, so that the user can post
+    /// receives between two long copies.
+    #[inline]
+    pub(super) fn has_pulls(&self) -> bool {
+        !self.pulls.is_empty()
     }
 
     #[inline]

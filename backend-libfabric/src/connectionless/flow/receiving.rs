@@ -5,9 +5,13 @@ use evfab_api::provider::{Batch, Entry, OpId};
 
 use super::{Flow, Halt, MAX_READS, WINDOW};
 use crate::connectionless::frame::{Header, Kind, Reach};
-use crate::connectionless::pull::Ranges;
+use crate::connectionless::pull::{MOST_AT_ONCE, Ranges};
 use crate::connectionless::regions::Regions;
 use crate::connectionless::spans::Spans;
+
+/// Beside a copy of this many bytes, its system call costs next to nothing. It also keeps a call
+/// far below the 2 GiB that the kernel copies at most.
+const ENOUGH_TO_PULL: usize = 1 << 20;
 
 /// How far `new` is ahead of `old`; 0 if a later frame has overtaken it.
 #[inline]
@@ -38,8 +42,8 @@ impl Flow {
         done: &mut Batch,
     ) -> Option<()> {
         let (header, body) = Header::read_whole_message(frame, self.consumed as u16)?;
-        let (op, space) =
-            self.receives.front().filter(|_| self.filled == 0 && self.early.is_empty())?;
+        let is_plain = self.filled == 0 && self.early.is_empty() && !self.has_pulls();
+        let (op, space) = self.receives.front().filter(|_| is_plain)?;
         if body.len() > space.len() {
             return None;
         }
@@ -63,6 +67,11 @@ impl Flow {
         if header.kind == Kind::Ack {
             return Ok(());
         }
+        let follows_pulls = header.sequence == (self.consumed + self.pulls.len() as u64) as u16;
+        if header.kind == Kind::Pull && follows_pulls && self.early.is_empty() {
+            return self.gather_pull(body, done);
+        }
+        self.finish_pulls(done)?;
         let ahead = u64::from(header.sequence.wrapping_sub(self.consumed as u16));
         if ahead >= WINDOW {
             return Err(Halt::BrokenProtocol);
@@ -90,7 +99,9 @@ impl Flow {
     ) -> Result<(), Halt> {
         match header.kind {
             Kind::Message => self.on_message(body, header.last, done)?,
-            Kind::Pull => self.on_pull(body, done)?,
+            Kind::Pull => {
+                return self.gather_pull(body, done).and_then(|()| self.finish_pulls(done));
+            }
             Kind::Write => self.on_write(body, regions, done)?,
             Kind::Read => self.on_read(body)?,
             Kind::Data => self.on_data(body, header.last, done)?,
@@ -116,20 +127,46 @@ impl Flow {
         Ok(())
     }
 
-    fn on_pull(&mut self, body: &[u8], done: &mut Batch) -> Result<(), Halt> {
-        let (Some(source), Some(message), Some((op, space)), 0) =
-            (&self.source, Ranges::read(body), self.receives.front(), self.filled)
-        else {
-            return Err(Halt::BrokenProtocol);
+    /// Leaves the copy for later, as one system call can read several messages.
+    fn gather_pull(&mut self, body: &[u8], done: &mut Batch) -> Result<(), Halt> {
+        let halt = match (Ranges::read(body), self.receives.get(self.pulls.len()), self.filled) {
+            (Some(message), Some((_, space)), 0) if message.len() <= space.len() => {
+                // Room for all that can come, so that no later burst allocates.
+                self.pulls.reserve((WINDOW as usize).saturating_sub(self.pulls.len()));
+                self.pulls.push_back(message);
+                return Ok(());
+            }
+            (Some(_), Some((op, _)), 0) => Halt::Truncated(*op),
+            _ => Halt::BrokenProtocol,
         };
-        if message.len() > space.len() {
-            return Err(Halt::Truncated(*op));
+        self.finish_pulls(done).and(Err(halt))
+    }
+
+    fn finish_pulls(&mut self, done: &mut Batch) -> Result<(), Halt> {
+        while self.has_pulls() {
+            self.pull_some(done)?;
         }
-        if !source.pull(&message, space) {
+        Ok(())
+    }
+
+    /// Reads the oldest of the gathered messages, in one system call.
+    pub(super) fn pull_some(&mut self, done: &mut Batch) -> Result<(), Halt> {
+        let source = self.source.as_ref().ok_or(Halt::BrokenProtocol)?;
+        let mut bytes = 0;
+        let fits = |message: &&Ranges| {
+            let has_room = bytes < ENOUGH_TO_PULL;
+            bytes += message.len();
+            has_room
+        };
+        let count = self.pulls.iter().take(MOST_AT_ONCE).take_while(fits).count();
+        let spaces = self.receives.iter().map(|(_, space)| space);
+        if !source.pull(self.pulls.iter().zip(spaces).take(count)) {
             return Err(Halt::Withdrawn);
         }
-        done.push(Entry::Done { op: *op, len: message.len() });
-        self.receives.pop_front();
+        for (message, (op, _)) in self.pulls.drain(..count).zip(self.receives.drain(..count)) {
+            done.push(Entry::Done { op, len: message.len() });
+        }
+        self.consumed += count as u64;
         self.peer_waits = true;
         Ok(())
     }

@@ -64,12 +64,19 @@ impl Flow {
         regions: &Regions,
         done: &mut Batch,
     ) -> Result<(), Halt> {
+        if self.has_pulls() {
+            // The peer can use these credits during the copy. If the wire is busy, they follow.
+            if self.receives_posted != self.told.0 {
+                let _ = self.transmit(wire, (Kind::Ack, false), 0, |_, _| {});
+            }
+            self.pull_some(done)?;
+        }
         // Answers do not queue behind messages, which may wait for ever for a credit.
         while self.has_window() && (self.answer(wire, regions)? | self.advance(wire, done)?) {}
         if self.owes_acknowledgement() || self.owes_credits() {
             self.transmit(wire, (Kind::Ack, false), 0, |_, _| {})?;
         }
-        Ok(())
+        if self.has_pulls() { Err(Halt::Busy) } else { Ok(()) }
     }
 
     /// Sends the next piece of the peer's oldest read. The region may have gone since the last.

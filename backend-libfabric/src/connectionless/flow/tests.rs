@@ -15,11 +15,13 @@ const LONGEST: usize = 200;
 struct Cable {
     frames: Vec<Vec<u8>>,
     busy: bool,
+    /// Whether frames may be as long as a pull's.
+    wide: bool,
 }
 
 impl Wire for Cable {
     fn transmit(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> Result<(), Halt> {
-        assert!(len <= FRAME);
+        assert!(len <= FRAME || self.wide);
         if self.busy {
             return Err(Halt::Busy);
         }
@@ -157,6 +159,67 @@ fn all_arrives_in_order_and_within_the_window_however_the_wire_behaves() {
         }
     }
     assert!(copies.is_empty());
+}
+
+/// A flow that may pull from this process, and the frames of messages with these lengths.
+fn lend(lengths: &[usize], capacity: usize) -> (End, End, Vec<Spans>) {
+    let (mut near, mut far) = (End::new(), End::new());
+    let (lease, mut terms) = (Lease::new(), [0; Lease::LEN]);
+    lease.write(&mut terms);
+    near.flow = Flow { lease: Some(lease), lends: true, ..Flow::new(2 * FRAME) };
+    near.out.wide = true;
+    far.flow.source = Source::try_out(&terms);
+    let mut spaces = Vec::new();
+    for (number, len) in (0..).zip(lengths) {
+        let [data, _] = near.arena.spans(vec![number + 1; *len]);
+        near.flow.enqueue(OpId(number.into()), Work::Message { data, reachable: true });
+        let [space, view] = far.arena.spans(vec![0; capacity]);
+        far.flow.post_receive(OpId(number.into()), space);
+        spaces.push(view);
+    }
+    far.pump().unwrap();
+    near.take(&far.out.frames.remove(0)).unwrap();
+    near.pump().unwrap();
+    (near, far, spaces)
+}
+
+fn lengths_done(end: &End) -> Vec<usize> {
+    let length = |entry: &Entry| if let Entry::Done { len, .. } = entry { *len } else { panic!() };
+    end.done.iter().map(length).collect()
+}
+
+#[test]
+fn gathered_pulls_keep_their_order_among_copied_messages() {
+    let lengths: Vec<_> =
+        (0..50).map(|number| if number == 20 { 9 } else { 500 + number }).collect();
+    for swapped in [false, true] {
+        let (mut near, mut far, spaces) = lend(&lengths, 600);
+        near.out.frames.swap(5, 5 + usize::from(swapped));
+        near.out.frames.iter().for_each(|frame| far.take(frame).unwrap());
+        assert_eq!(far.flow.consumed, 21);
+        assert_eq!([far.pump(), far.pump()], [Err(Halt::Busy), Ok(())]);
+        assert_eq!(lengths_done(&far), lengths);
+        for ((space, len), byte) in spaces.iter().zip(&lengths).zip(1..) {
+            assert_eq!(bytes_of(space, len + 1), [vec![byte; *len], vec![0]].concat());
+        }
+    }
+}
+
+#[test]
+fn pulls_before_one_that_is_too_long_still_arrive() {
+    let (near, mut far, _) = lend(&[500, 501, 601], 600);
+    let outcomes: Vec<_> = near.out.frames.iter().map(|frame| far.take(frame)).collect();
+    assert_eq!(outcomes, [Ok(()), Ok(()), Err(Halt::Truncated(OpId(2)))]);
+    assert_eq!(lengths_done(&far), [500, 501]);
+}
+
+#[test]
+fn gathered_pulls_that_the_sender_withdraws_never_complete() {
+    let (mut near, mut far, _) = lend(&[500, 501], 600);
+    near.out.frames.iter().for_each(|frame| far.take(frame).unwrap());
+    near.flow.lease = None;
+    assert_eq!((far.pump(), far.flow.consumed), (Err(Halt::Withdrawn), 0));
+    assert!(far.done.is_empty());
 }
 
 #[test]
