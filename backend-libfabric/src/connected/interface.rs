@@ -243,7 +243,7 @@ unsafe impl Provider for Connected {
         unsafe { self.receive(channel, &space, op) }
     }
 
-    #[inline]
+    #[inline(never)]
     fn read_completions(&mut self, batch: &mut Batch) -> Polled {
         let mut polled = Polled::Entries;
         let mut op_of = |context: Context| match &mut self.contexts {

@@ -48,7 +48,7 @@ unsafe impl Provider for Connectionless {
     }
 
     fn quirks(&self) -> Quirks {
-        Quirks::empty()
+        if self.ports.plan.is_shm { Quirks::SLOW_ON_SMALL_PAGES } else { Quirks::empty() }
     }
 
     fn sleeper(&self) -> Rc<dyn Sleeper> {

@@ -70,6 +70,9 @@ impl<P: Provider> Core<P> {
         if access.intersects(Access::REMOTE) {
             return Err(Refused::new(memory, cause::NEEDS_SHARED.at(Step::Register).into()));
         }
+        if self.quirks.contains(Quirks::SLOW_ON_SMALL_PAGES) {
+            memory.prefer_huge_pages();
+        }
         let segment = Segment::new(memory.as_mut_ptr(), memory.len(), 0);
         // SAFETY: there is no remote right, so the provider touches the memory only for operations,
         // whose buffers keep it alive.

@@ -8,7 +8,7 @@ use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 
 use rustix::io::Errno;
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::error::cause;
 use crate::{SetupError, Step};
@@ -113,9 +113,11 @@ impl Memory {
     /// Allocates `len` zeroed bytes that start on a page.
     pub fn allocate(len: usize) -> Result<Self, SetupError> {
         Self::check_size(len)?;
-        Allocation::anonymous(len, len, MapFlags::empty()).map(Self).map_err(|errno| {
-            cause::NO_MEMORY.at(Step::Allocate).explain(format!("{len} bytes: {errno}"))
-        })
+        // The kernel aligns a mapping of whole huge pages. What is never touched costs nothing.
+        let whole = len.checked_next_multiple_of(HUGE_PAGE).filter(|_| len > HUGE_PAGE);
+        Allocation::anonymous(len, whole.unwrap_or(len), MapFlags::empty()).map(Self).map_err(
+            |errno| cause::NO_MEMORY.at(Step::Allocate).explain(format!("{len} bytes: {errno}")),
+        )
     }
 
     /// Allocates `len` zeroed bytes on 2 MiB huge pages, which the administrator has reserved.
@@ -126,6 +128,15 @@ impl Memory {
         Allocation::anonymous(len, pages.saturating_mul(HUGE_PAGE), flags).map(Self).map_err(|_| {
             cause::NO_HUGE_PAGES.at(Step::Allocate).explain(format!("{pages} of 2 MiB are needed"))
         })
+    }
+
+    /// Asks for transparent huge pages for what is still untouched. A `Vec` is left alone.
+    pub(crate) fn prefer_huge_pages(&self) {
+        if let Origin::Mapping { lead: 0, mapped: mapped @ HUGE_PAGE.. } = self.0.origin {
+            // SAFETY: the mapping is ours, and this advice changes none of its bytes.
+            let _ =
+                unsafe { mm::madvise(self.0.start.as_ptr().cast(), mapped, Advice::LinuxHugepage) };
+        }
     }
 
     pub(super) fn check_size(len: usize) -> Result<(), SetupError> {
@@ -181,5 +192,35 @@ impl DerefMut for Memory {
 impl fmt::Debug for Memory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Memory({} bytes)", self.0.len)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn is_advised(memory: &mut Memory) -> bool {
+        let address = memory.as_mut_ptr().addr();
+        let holds = |line: &str| {
+            let mut ends = line.split(['-', ' ']).map(|end| usize::from_str_radix(end, 16).ok());
+            Some((ends.next()??..ends.next()??).contains(&address))
+        };
+        let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+        let mut lines = maps.lines().skip_while(|line| holds(line) != Some(true));
+        lines.find(|line| line.starts_with("VmFlags")).unwrap().contains(" hg")
+    }
+
+    #[test]
+    #[cfg_attr(miri, ignore = "it reads /proc")]
+    fn only_large_mappings_ask_for_huge_pages() {
+        let kernel_has_them = std::path::Path::new("/sys/kernel/mm/transparent_hugepage").exists();
+        for (mut memory, expected) in [
+            (Memory::allocate(HUGE_PAGE + 1).unwrap(), kernel_has_them),
+            (Memory::allocate(HUGE_PAGE - 1).unwrap(), false),
+            (Memory::from(vec![0; 2 * HUGE_PAGE]), false),
+        ] {
+            memory.prefer_huge_pages();
+            assert_eq!(is_advised(&mut memory), expected, "{memory:?}");
+        }
     }
 }

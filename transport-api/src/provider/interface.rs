@@ -20,6 +20,8 @@ bitflags::bitflags! {
         const RMA_OUTLIVES_REGION = 1 << 2;
         /// Nor does a fence wait for such an RMA; only closing the endpoint ends it.
         const RMA_OUTLIVES_FENCE = 1 << 3;
+        /// The kernel pins each page of each message, which is much faster for huge pages.
+        const SLOW_ON_SMALL_PAGES = 1 << 4;
     }
 }
 
