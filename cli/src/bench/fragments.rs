@@ -55,8 +55,8 @@ impl<'a, T: Transport> Side<'a, T> {
 
     /// Returns whether the link took the message.
     #[inline]
-    fn push(&mut self, message: &[u8]) -> Result<bool, Failure> {
-        match self.link.push(message) {
+    fn push(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> Result<bool, Failure> {
+        match self.link.push_with(len, fill) {
             Ok(()) => Ok(true),
             // A channel that refuses is closing, and the link then gives the cause.
             Err(SendError::Stalled | SendError::Channel(_)) => Ok(false),
@@ -65,7 +65,7 @@ impl<'a, T: Transport> Side<'a, T> {
     }
 
     fn push_now(&mut self, message: &[u8]) -> Result<(), Failure> {
-        while !self.push(message)? {
+        while !self.push(message.len(), |space| space.copy_from_slice(message))? {
             self.turn(drop)?;
         }
         Ok(())
@@ -112,15 +112,19 @@ pub(super) fn drive<T: Transport>(
     plan: &Plan,
 ) -> Result<Measurement, Failure> {
     let mut side = Side::new(transport, channel, plan)?;
-    let (mut message, mut pushed, start) = (vec![0u8; plan.size], 0, Instant::now());
+    let (message, mut pushed, start) = (vec![1u8; plan.size], 0, Instant::now());
     // However short the run, some batch must follow the one that starts the receiver's clock.
     while start.elapsed() < plan.duration || pushed * plan.size < 4 * BATCH_SIZE.max(plan.size) {
         for _ in 0..BURST {
-            if !side.push(&message)? {
+            // Numbering the source would make each copy wait for that store.
+            let fill = |space: &mut [u8]| {
+                space.copy_from_slice(&message);
+                space[0] = pushed as u8;
+            };
+            if !side.push(plan.size, fill)? {
                 break;
             }
             pushed += 1;
-            message[0] = pushed as u8;
         }
         side.turn(drop)?;
     }
