@@ -1,6 +1,7 @@
 /* The bare libfabric loops that `evfab bench` is measured against: the same messages, windows,
  * warm-up and pinning, and the same JSON. shm runs on FI_EP_RDM, and other providers on FI_EP_MSG.
- * usage: bare pingpong|stream PROVIDER SIZE SECONDS [LOCAL_IP]      build: cc -O2 bare.c -lfabric */
+ * `written` is a stream whose sender fills each buffer anew, as a link does.
+ * usage: bare pingpong|stream|written PROVIDER SIZE SECONDS [LOCAL_IP]      build: cc -O2 bare.c -lfabric */
 #include "connection.h"
 #include "histogram.h"
 #include <sched.h>
@@ -14,7 +15,7 @@ enum { BATCH = 64, INJECT_RUN = 31, WINDOW_BYTES = 2 << 20, PATIENCE_SECONDS = 3
 
 static struct connection link_;
 static size_t size, window;
-static int is_rdm, can_inject;
+static int is_rdm, can_inject, writes;
 
 static int64_t now(void) {
     struct timespec time;
@@ -104,6 +105,7 @@ static void receive_stream(int64_t duration) {
 
 /* tcp queues injected messages without bound, so each run of them ends in a send that completes. */
 static void send_run(char *buffer) {
+    if (writes) memset(buffer, 2, size);
     for (int n = 0; can_inject && n < INJECT_RUN; n++) inject(&link_, buffer, size);
     post_send(&link_, buffer, size);
 }
@@ -146,9 +148,10 @@ static void open_link(const char *provider, const char *host, int side_channel, 
 }
 
 int main(int argc, char **argv) {
-    int is_stream = argc > 1 && !strcmp(argv[1], "stream"), ends[2];
+    writes = argc > 1 && !strcmp(argv[1], "written");
+    int is_stream = writes || (argc > 1 && !strcmp(argv[1], "stream")), ends[2];
     if (argc < 5 || (!is_stream && strcmp(argv[1], "pingpong")) || atol(argv[3]) < 1 || !(atof(argv[4]) >= 1e-6))
-        return fputs("usage: bare pingpong|stream PROVIDER SIZE SECONDS [LOCAL_IP]\n", stderr), 2;
+        return fputs("usage: bare pingpong|stream|written PROVIDER SIZE SECONDS [LOCAL_IP]\n", stderr), 2;
     const char *provider = argv[2], *host = argc > 5 ? argv[5] : "127.0.0.1";
     double seconds = atof(argv[4]);
     is_rdm = !strcmp(provider, "shm");
@@ -156,7 +159,6 @@ int main(int argc, char **argv) {
     window = WINDOW_BYTES / size;
     window = window < 2 ? 2 : window > 64 ? 64 : window;
 
-    /* SIGTERM lets shm remove its files. */
     open_side_channel(ends);
     pid_t peer = MUST(fork());
     if (!peer) {

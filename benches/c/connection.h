@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 
 #define MUST(call) must(call, #call)
@@ -39,6 +40,7 @@ static inline void open_fabric(struct connection *c, enum fi_ep_type type, const
     hints->tx_attr->msg_order = hints->rx_attr->msg_order = FI_ORDER_SAS;
     hints->domain_attr->threading = FI_THREAD_DOMAIN;
     hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
+    if (type == FI_EP_RDM) hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
     hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
     hints->fabric_attr->prov_name = strdup(provider);
     MUST(fi_getinfo(FI_VERSION(1, 15), host, port, flags, hints, &c->info));
@@ -58,6 +60,16 @@ static inline struct fi_info *await_event(struct connection *c, uint32_t expecte
     return event.entry.info;
 }
 
+/* Every page is written, since untouched ones are all one page of zeros. */
+static inline char *allocate(size_t size, int on_huge_pages) {
+    enum { HUGE_PAGE = 2 << 20 };
+    void *memory = NULL;
+    size = (size + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE;
+    MUST(-posix_memalign(&memory, HUGE_PAGE, size));
+    if (on_huge_pages) madvise(memory, size, MADV_HUGEPAGE);
+    return memset(memory, 1, size);
+}
+
 /* `directory` is the event queue or the address vector. The completion queue has no wait object,
  * which is the fastest for a loop that never sleeps. */
 static inline void open_endpoint(struct connection *c, struct fi_info *info, struct fid *directory, size_t memory_size) {
@@ -68,8 +80,7 @@ static inline void open_endpoint(struct connection *c, struct fi_info *info, str
     MUST(fi_ep_bind(c->ep, directory, 0));
     MUST(fi_ep_bind(c->ep, &c->cq->fid, FI_SEND | FI_RECV));
     MUST(fi_enable(c->ep));
-    MUST(-posix_memalign((void **) &c->memory, 4096, memory_size));
-    memset(c->memory, 1, memory_size);
+    c->memory = allocate(memory_size, !strcmp(info->fabric_attr->prov_name, "shm"));
     c->peer = FI_ADDR_UNSPEC;
     c->desc = NULL;
     if (!(info->domain_attr->mr_mode & FI_MR_LOCAL)) return;
@@ -102,16 +113,22 @@ static inline void connect_to(struct connection *c, const char *provider, const 
     await_event(c, FI_CONNECTED);
 }
 
-/* Opens an FI_EP_RDM endpoint, and swaps addresses with the peer at the other end of `socket`. */
+static char own_name[512];
+
+/* shm removes its file on SIGTERM, but not on exit. The name is "fi_shm://" and the file's. */
+static inline void remove_own_file(void) { shm_unlink(strrchr(own_name, '/')); }
+
+/* Opens an endpoint of shm, and swaps addresses with the peer at the other end of `socket`. */
 static inline void meet(struct connection *c, const char *provider, int socket, size_t memory_size) {
     struct fid_av *addresses;
-    char name[512] = "";
+    char name[sizeof own_name];
     size_t len = sizeof name;
     open_fabric(c, FI_EP_RDM, provider, NULL, NULL, 0);
     MUST(fi_av_open(c->domain, &(struct fi_av_attr){.type = FI_AV_TABLE, .count = 2}, &addresses, NULL));
     open_endpoint(c, c->info, &addresses->fid, memory_size);
-    MUST(fi_getname(&c->ep->fid, name, &len));
-    MUST(send(socket, name, sizeof name, 0));
+    MUST(fi_getname(&c->ep->fid, own_name, &len));
+    atexit(remove_own_file);
+    MUST(send(socket, own_name, sizeof name, 0));
     MUST(recv(socket, name, sizeof name, MSG_WAITALL) == sizeof name ? 0 : -FI_ECONNRESET);
     MUST(fi_av_insert(addresses, name, 1, &c->peer, 0, NULL) == 1 ? 0 : -FI_EADDRNOTAVAIL);
 }

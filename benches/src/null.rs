@@ -1,4 +1,5 @@
 use std::net::{Ipv4Addr, SocketAddr};
+use std::num::NonZeroU64;
 use std::rc::Rc;
 
 use evfab_api::provider::*;
@@ -9,24 +10,28 @@ use evfab_api::{
 
 const NOT_HERE: Result<(), RawError> = Err(RawError::of_call(Call::Accept, errno::ENOSYS));
 
-/// A provider that connects at once and completes every operation at the next poll, moving no
-/// byte. What a benchmark over it measures is evfab's own share.
+/// A provider that connects at once, takes one operation at a time and completes it at the next
+/// poll, moving no byte. What a benchmark over it measures is evfab's own share.
 #[derive(Debug)]
 pub struct NullProvider {
     sleeper: Rc<OsSleeper>,
     connecting: Vec<HandleId>,
-    done: Batch,
+    /// The one operation in flight.
+    posted: Option<NonZeroU64>,
 }
 
 impl NullProvider {
     /// It needs a few descriptors for its clock.
     pub fn new() -> std::io::Result<Self> {
-        Ok(Self { sleeper: Rc::new(OsSleeper::new()?), connecting: Vec::new(), done: Batch::new() })
+        Ok(Self { sleeper: Rc::new(OsSleeper::new()?), connecting: Vec::new(), posted: None })
     }
 
     #[inline]
     fn complete(&mut self, op: OpId) -> Result<(), RawError> {
-        self.done.push(Entry::Done { op, len: 0 });
+        if self.posted.is_some() {
+            return Err(RawError::of_call(Call::Send, errno::EAGAIN));
+        }
+        self.posted = NonZeroU64::new(op.0);
         Ok(())
     }
 }
@@ -141,10 +146,8 @@ unsafe impl Provider for NullProvider {
 
     #[inline]
     fn read_completions(&mut self, batch: &mut Batch) -> Polled {
-        if self.done.is_empty() {
-            return Polled::Empty;
-        }
-        batch.append(&mut self.done);
+        let Some(op) = self.posted.take() else { return Polled::Empty };
+        batch.push(Entry::Done { op: OpId(op.get()), len: 0 });
         Polled::Entries
     }
 
@@ -153,6 +156,6 @@ unsafe impl Provider for NullProvider {
     }
 
     fn try_wait(&mut self) -> bool {
-        self.done.is_empty() && self.connecting.is_empty()
+        self.posted.is_none() && self.connecting.is_empty()
     }
 }
