@@ -45,6 +45,7 @@ const NOT_IMPLEMENTED: RawError = RawError::of_call(Call::Recv, errno::ENOSYS);
 ///   rights, and not after [`deregister`](Self::deregister) has succeeded. With
 ///   [`Quirks::RMA_OUTLIVES_REGION`], not after a later fence or close on every endpoint; with
 ///   [`Quirks::RMA_OUTLIVES_FENCE`] too, not after those endpoints have closed.
+/// - A connect, an accept or a fence does not panic once it has taken effect.
 /// - [`was_used`](Self::was_used) is true to its word, unless the provider touches no memory at all.
 pub unsafe trait Provider: 'static {
     /// The backend, its limits and its capabilities.
