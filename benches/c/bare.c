@@ -1,7 +1,7 @@
 /* The bare libfabric loops that `evfab bench` is measured against: the same messages, windows,
  * warm-up and pinning, and the same JSON. shm runs on FI_EP_RDM, and other providers on FI_EP_MSG.
- * `written` is a stream whose sender fills each buffer anew, as a link does.
- * usage: bare pingpong|stream|written PROVIDER SIZE SECONDS [LOCAL_IP]      build: cc -O2 bare.c -lfabric */
+ * `batches` is a stream whose sender copies fragments into a few buffers, as a link does.
+ * usage: bare pingpong|stream|batches PROVIDER SIZE SECONDS [LOCAL_IP]      build: cc -O2 bare.c -lfabric */
 #include "connection.h"
 #include "histogram.h"
 #include <sched.h>
@@ -12,10 +12,11 @@
 #include <unistd.h>
 
 enum { BATCH = 64, INJECT_RUN = 31, WINDOW_BYTES = 2 << 20, PATIENCE_SECONDS = 30 };
+enum { FRAGMENT = 200, BATCH_BUFFERS = 4 };
 
 static struct connection link_;
 static size_t size, window;
-static int is_rdm, can_inject, writes;
+static int is_rdm, can_inject, batches;
 
 static int64_t now(void) {
     struct timespec time;
@@ -103,9 +104,19 @@ static void receive_stream(int64_t duration) {
     printf("{\"size\":%zu,\"messages\":%ld,\"msgs_per_s\":%.1f,\"gbit_per_s\":%.4f}\n", size, messages, rate, rate * size * 8e-9);
 }
 
+static void fill_batch(char *buffer) {
+    static char fragment[FRAGMENT];
+    static volatile uint32_t unknown_len = FRAGMENT;
+    uint32_t len = unknown_len;
+    for (size_t at = 0; at + sizeof len + len <= size; at += sizeof len + len) {
+        memcpy(buffer + at, &len, sizeof len);
+        memcpy(buffer + at + sizeof len, fragment, len);
+    }
+}
+
 /* tcp queues injected messages without bound, so each run of them ends in a send that completes. */
 static void send_run(char *buffer) {
-    if (writes) memset(buffer, 2, size);
+    if (batches) fill_batch(buffer);
     for (int n = 0; can_inject && n < INJECT_RUN; n++) inject(&link_, buffer, size);
     post_send(&link_, buffer, size);
 }
@@ -113,7 +124,8 @@ static void send_run(char *buffer) {
 static void send_stream(void) {
     struct fi_cq_msg_entry entries[BATCH];
     while (is_rdm && can_inject) inject(&link_, slot(0), size);
-    for (size_t index = 0; index < (can_inject ? 2 : window); index++) send_run(slot(index));
+    size_t buffers = can_inject ? 2 : batches && window > BATCH_BUFFERS ? BATCH_BUFFERS : window;
+    for (size_t index = 0; index < buffers; index++) send_run(slot(index));
     for (;;)
         for (long n = 0, count = next_completions(&link_, entries, BATCH); n < count; n++) send_run(entries[n].op_context);
 }
@@ -148,10 +160,10 @@ static void open_link(const char *provider, const char *host, int side_channel, 
 }
 
 int main(int argc, char **argv) {
-    writes = argc > 1 && !strcmp(argv[1], "written");
-    int is_stream = writes || (argc > 1 && !strcmp(argv[1], "stream")), ends[2];
+    batches = argc > 1 && !strcmp(argv[1], "batches");
+    int is_stream = batches || (argc > 1 && !strcmp(argv[1], "stream")), ends[2];
     if (argc < 5 || (!is_stream && strcmp(argv[1], "pingpong")) || atol(argv[3]) < 1 || !(atof(argv[4]) >= 1e-6))
-        return fputs("usage: bare pingpong|stream|written PROVIDER SIZE SECONDS [LOCAL_IP]\n", stderr), 2;
+        return fputs("usage: bare pingpong|stream|batches PROVIDER SIZE SECONDS [LOCAL_IP]\n", stderr), 2;
     const char *provider = argv[2], *host = argc > 5 ? argv[5] : "127.0.0.1";
     double seconds = atof(argv[4]);
     is_rdm = !strcmp(provider, "shm");

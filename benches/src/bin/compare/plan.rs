@@ -18,8 +18,8 @@ pub const PERCENTILES: [f64; 3] = [50.0, 99.0, 99.9];
 #[serde(rename_all = "snake_case")]
 pub enum Program {
     C,
-    /// The C loop, filling each buffer before it sends it.
-    WritingC,
+    /// The C loop, copying fragments into each buffer as a link does.
+    BatchingC,
     Poll,
     Erased,
     Async,
@@ -33,7 +33,7 @@ impl fmt::Display for Program {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::C => "C",
-            Self::WritingC => "C that writes",
+            Self::BatchingC => "C that batches",
             Self::Poll => "evfab",
             Self::Erased => "evfab, erased",
             Self::Async => "evfab, async",
@@ -128,7 +128,7 @@ pub fn heats<'a>(part: Part, setup: &'a Setup, sizes: &[usize]) -> Vec<Heat<'a>>
     }
     let mut heats = vec![
         heat(Kind::Pingpong, SMALL, &[C, Poll]),
-        heat(Kind::Stream, BLOCK, &[C, Poll, Async, Link, WritingC]),
+        heat(Kind::Stream, BLOCK, &[C, Poll, Async, Link, BatchingC]),
         heat(Kind::Stream, LARGE, &[C, Poll]),
     ];
     if setup.fabric.meets_ucx() {

@@ -17,7 +17,7 @@ const FONT: &str = "sans-serif";
 /// Okabe and Ito's colours, which the colour-blind can tell apart. C lies wide beneath the others.
 fn style(program: Program) -> ShapeStyle {
     match program {
-        Program::C | Program::WritingC => RGBColor(190, 190, 190).stroke_width(7),
+        Program::C | Program::BatchingC => RGBColor(190, 190, 190).stroke_width(7),
         Program::Poll | Program::Link => RGBColor(0, 114, 178).stroke_width(2),
         Program::Erased => RGBColor(86, 180, 233).stroke_width(1),
         Program::Async => RGBColor(0, 158, 115).stroke_width(1),

@@ -132,7 +132,7 @@ impl Programs {
         let kind = heat.kind.name();
         let (text, run) = match program {
             Program::C => self.c_loop(heat, kind),
-            Program::WritingC => self.c_loop(heat, "written"),
+            Program::BatchingC => self.c_loop(heat, "batches"),
             Program::Poll => self.evfab(heat, [kind, "--api=poll"], heat.size, port),
             Program::Erased => self.evfab(heat, [kind, "--api=erased"], heat.size, port),
             Program::Async => self.evfab(heat, [kind, "--api=async"], heat.size, port),

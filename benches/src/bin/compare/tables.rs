@@ -116,7 +116,7 @@ fn placements(samples: &Samples) -> Option<String> {
     let measures = [
         ("Round trip of 64 B, evfab ÷ C", Kind::Pingpong, SMALL, [Poll, C]),
         ("Link ÷ stream", Kind::Stream, BLOCK, [Link, Poll]),
-        ("C that writes ÷ C", Kind::Stream, BLOCK, [WritingC, C]),
+        ("Link ÷ C that batches", Kind::Stream, BLOCK, [Link, BatchingC]),
     ];
     let mut rows = Vec::new();
     for (name, kind, size, programs) in measures {
