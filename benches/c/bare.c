@@ -82,6 +82,25 @@ static void drive_pingpong(int64_t duration) {
            quantile(&trips, 0.5) / 2e3, quantile(&trips, 0.99) / 2e3, quantile(&trips, 0.999) / 2e3);
 }
 
+/* shm buffers injected messages without bound, so the receiver sends a credit for each half window. */
+static int needs_credits(void) { return is_rdm && can_inject; }
+
+static void take_message(char *buffer) {
+    static size_t taken;
+    post_receive(&link_, buffer, size);
+    if (needs_credits() && ++taken % (window / 2) == 0) inject(&link_, slot(window), 1);
+}
+
+static void inject_on_credit(void) {
+    struct fi_cq_msg_entry entries[BATCH];
+    post_receives(2);
+    for (long credits = 2;;) {
+        for (size_t n = 0; n < credits * (window / 2); n++) inject(&link_, slot(window), size);
+        credits = next_completions(&link_, entries, BATCH);
+        for (long n = 0; n < credits; n++) post_receive(&link_, entries[n].op_context, size);
+    }
+}
+
 /* Receives for at least `duration`, and returns the messages. The clock is read once a window. */
 static long receive_for(int64_t duration) {
     struct fi_cq_msg_entry entries[BATCH];
@@ -89,7 +108,7 @@ static long receive_for(int64_t duration) {
     for (int64_t start = now(); !messages || now() - start < duration;)
         for (long enough = messages + window, count; messages < enough; messages += count) {
             count = next_completions(&link_, entries, BATCH);
-            for (long n = 0; n < count; n++) post_receive(&link_, entries[n].op_context, size);
+            for (long n = 0; n < count; n++) take_message(entries[n].op_context);
         }
     return messages;
 }
@@ -123,7 +142,7 @@ static void send_run(char *buffer) {
 
 static void send_stream(void) {
     struct fi_cq_msg_entry entries[BATCH];
-    while (is_rdm && can_inject) inject(&link_, slot(0), size);
+    if (needs_credits()) inject_on_credit();
     size_t buffers = can_inject ? 2 : batches && window > BATCH_BUFFERS ? BATCH_BUFFERS : window;
     for (size_t index = 0; index < buffers; index++) send_run(slot(index));
     for (;;)
@@ -159,6 +178,14 @@ static void open_link(const char *provider, const char *host, int side_channel, 
     can_inject = size <= link_.info->tx_attr->inject_size;
 }
 
+/* SIGTERM lets shm remove its file. */
+static void give_up(int signal) {
+    static const char message[] = "the run did not end\n";
+    (void) signal;
+    (void) !write(STDERR_FILENO, message, sizeof message - 1);
+    raise(SIGTERM);
+}
+
 int main(int argc, char **argv) {
     batches = argc > 1 && !strcmp(argv[1], "batches");
     int is_stream = batches || (argc > 1 && !strcmp(argv[1], "stream")), ends[2];
@@ -179,6 +206,7 @@ int main(int argc, char **argv) {
         open_link(provider, host, ends[1], !is_stream);
         is_stream ? send_stream() : serve_pingpong();
     }
+    signal(SIGALRM, give_up);
     alarm(1.1 * seconds + PATIENCE_SECONDS);
     pin(is_stream);
     open_link(provider, host, ends[0], is_stream);
