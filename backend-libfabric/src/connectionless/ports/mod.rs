@@ -7,6 +7,8 @@
 //! efa numbers each peer's messages, and starts anew for an address that is inserted again. Two ends
 //! cannot agree on when that is, so it keeps every address, and gets a new endpoint after 4,096.
 
+mod seating;
+
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
@@ -16,6 +18,7 @@ use evfab_api::provider::{OsSleeper, errno};
 use evfab_api::{Call, RawError};
 use slab::Slab;
 
+pub(super) use self::seating::{Ports, Seat};
 use super::flow::{Halt, Wire};
 use super::frame::Mark;
 use super::locksmith::{Locksmith, Watched};
@@ -76,22 +79,6 @@ pub(super) struct Port {
     watch: Option<(Rc<OsSleeper>, usize)>,
     file: Option<Arc<OwnedFile>>,
     locksmith: Option<Locksmith>,
-}
-
-/// A channel's share in an endpoint, and then also in an entry of its address vector.
-pub(super) struct Seat {
-    port: usize,
-    peer: Option<usize>,
-}
-
-impl Seat {
-    pub(super) fn port(&self) -> usize {
-        self.port
-    }
-
-    pub(super) fn has_peer(&self) -> bool {
-        self.peer.is_some()
-    }
 }
 
 /// What a read of the completion queue means for channels.
@@ -236,127 +223,6 @@ impl Drop for Port {
             std::mem::take(&mut self.peers).drain().for_each(|peer| self.remove_peer(peer));
         }
         self.watch.iter().for_each(|(sleeper, key)| sleeper.unwatch(*key));
-    }
-}
-
-pub(super) struct Ports {
-    pub(super) plan: Plan,
-    open: Vec<Option<Port>>,
-}
-
-impl Ports {
-    pub(super) fn new(plan: Plan) -> Self {
-        let ports = Self { plan, open: Vec::new() };
-        ports.sweep();
-        ports
-    }
-
-    fn sweep(&self) {
-        if self.plan.is_shm {
-            shm::sweep();
-        }
-    }
-
-    /// One more than the highest index of an endpoint.
-    #[inline]
-    pub(super) fn count(&self) -> usize {
-        self.open.len()
-    }
-
-    #[inline]
-    fn port(&mut self, seat: &Seat) -> &mut Port {
-        self.open[seat.port].as_mut().expect("a seat keeps its port open")
-    }
-
-    /// For a channel whose TCP connection has this local address. Returns the endpoint's name too.
-    pub(super) fn take_seat(&mut self, local: IpAddr) -> Result<(Seat, Vec<u8>), RawError> {
-        let ip = self.plan.follows_tcp.then_some(local.to_canonical());
-        let fits = |port: &Port| port.ip == ip && port.slots_used < port.slots;
-        let port = match self.open.iter().position(|port| port.as_ref().is_some_and(fits)) {
-            Some(index) => index,
-            None => {
-                let port = Port::open(&self.plan, ip)?;
-                let index = self.open.iter().take_while(|port| port.is_some()).count();
-                self.open.resize_with(self.open.len().max(index + 1), || None);
-                self.open[index] = Some(port);
-                index
-            }
-        };
-        let seat = Seat { port, peer: None };
-        let port = self.port(&seat);
-        port.seats += 1;
-        port.slots_used += 1;
-        Ok((seat, port.name.clone()))
-    }
-
-    /// Puts the peer of a seat into the address vector, unless it is there.
-    pub(super) fn join(&mut self, seat: &mut Seat, name: &[u8]) -> Result<(), RawError> {
-        let port = self.port(seat);
-        let known = port.by_name.get(name).copied();
-        let peer = known.map_or_else(|| port.add_peer(name), Ok)?;
-        port.slots_used -= usize::from(known.is_some());
-        port.peers[peer].seats += 1;
-        seat.peer = Some(peer);
-        Ok(())
-    }
-
-    pub(super) fn leave(&mut self, seat: Seat) {
-        let port = self.port(&seat);
-        port.frames.station().log_errors();
-        port.seats -= 1;
-        if let Some(peer) = seat.peer {
-            port.peers[peer].seats -= 1;
-            if port.peers[peer].seats == 0 {
-                port.remove_unused_peers();
-            }
-        }
-        if port.seats == 0 {
-            self.open[seat.port] = None;
-            while self.open.pop_if(|port| port.is_none()).is_some() {}
-        }
-    }
-
-    /// A peer hung up without a word, so its process may have left a file.
-    pub(super) fn mourn(&self) {
-        self.sweep();
-    }
-
-    /// `channel` comes back if a frame fails later.
-    #[inline]
-    pub(super) fn route(&mut self, seat: &Seat, channel: Mark) -> Option<Route<'_>> {
-        let (port, key) = (self.get(seat.port)?, seat.peer?);
-        let sender = Sender { peer: key, channel };
-        Some(Route { frames: &mut port.frames, peer: port.peers.get_mut(key)?, sender })
-    }
-
-    #[inline]
-    pub(super) fn get(&mut self, index: usize) -> Option<&mut Port> {
-        self.open.get_mut(index)?.as_mut()
-    }
-
-    /// The endpoint, if there is exactly one.
-    #[inline]
-    pub(super) fn only(&mut self) -> Option<&mut Port> {
-        match &mut self.open[..] {
-            [only] => only.as_mut(),
-            _ => None,
-        }
-    }
-
-    /// Whether it is safe to sleep on the queues.
-    pub(super) fn try_wait(&mut self) -> bool {
-        self.open.iter_mut().flatten().all(|port| {
-            port.frames.post_receives().is_ok()
-                && (port.watch.is_none()
-                    || port.frames.station().completions().try_wait(std::iter::empty()))
-        })
-    }
-}
-
-impl Drop for Ports {
-    fn drop(&mut self) {
-        self.open.clear();
-        self.sweep();
     }
 }
 
