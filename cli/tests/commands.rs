@@ -242,6 +242,19 @@ fn each_api_is_a_peer_of_the_others_in_a_benchmark() {
 }
 
 #[test]
+fn the_shortest_benchmark_still_measures_something() {
+    for provider in providers().into_iter().take(1) {
+        for (kind, count) in [("pingpong", "round_trips"), ("stream", "messages")] {
+            for api in ["poll", "async"] {
+                let run = format!("bench {kind} --backend {provider} --api {api}");
+                let report = json(&format!("{run} --size 1048576 --seconds 0.000001"));
+                assert!(report[count].as_u64() > Some(0), "{report}");
+            }
+        }
+    }
+}
+
+#[test]
 fn a_benchmark_on_shared_memory_lets_its_peer_leave() {
     if library().is_none() || in_guest() {
         return;

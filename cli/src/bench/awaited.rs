@@ -143,11 +143,14 @@ async fn send_stream<T: Transport>(
     channel.post_receive(stream::report_buffer(transport)?)?;
     let (pool, start) = (stream::window(transport, plan.size)?, Instant::now());
     let duration = warm_up(plan.duration) + plan.duration;
-    while start.elapsed() < duration {
+    let mut sent = 0;
+    // However short the run, a message must follow the one that starts the receiver's clock.
+    while sent < 2 || start.elapsed() < duration {
         for _ in 0..BURST.div_ceil(plan.size) {
             let mut buffer = pool.acquire().await;
             buffer.set_len(plan.size);
             channel.feed(buffer).await?;
+            sent += 1u64;
         }
     }
     channel.feed(pool.acquire().await).await?;
