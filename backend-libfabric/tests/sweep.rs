@@ -35,9 +35,10 @@ impl Shim {
         shim::load("failing.c").map(|(library, state)| Self { library, state })
     }
 
-    fn fail_call(&self, number: u64) {
+    /// Negative numbers count polls, and 0 fails nothing.
+    fn fail_call(&self, number: i64) {
         self.state.store_u64(CALLS, 0).unwrap();
-        self.state.store_u64(FAIL_AT, number).unwrap();
+        self.state.store_u64(FAIL_AT, number.cast_unsigned()).unwrap();
         self.state.write_at(FAILED, &[0; STATE_SIZE - FAILED]).unwrap();
     }
 
@@ -111,22 +112,24 @@ fn any_one_call_can_fail_without_a_crash_or_a_leak() {
             std::thread::sleep(Duration::from_millis(200));
             // sockets itself keeps the socket of a handshake that its listener's close cuts short.
             let (files, mut seen) = ((provider != "sockets").then(open_files), BTreeSet::new());
-            for number in 1.. {
-                shim.fail_call(number);
-                let outcome = whole_life(&options);
-                let (open, call) = (shim.settle_at(files), shim.failed_call());
-                assert_eq!(open, (0, 0, files), "{provider}: leak after call {number}, {call}");
-                if call.is_empty() {
-                    outcome.unwrap();
-                    break;
+            for step in [1, -1] {
+                for number in (1..).map(|count| count * step) {
+                    shim.fail_call(number);
+                    let outcome = whole_life(&options);
+                    let (open, call) = (shim.settle_at(files), shim.failed_call());
+                    assert_eq!(open, (0, 0, files), "{provider}: leak after call {number}, {call}");
+                    if call.is_empty() {
+                        outcome.unwrap();
+                        break;
+                    }
+                    // A frame that shm does not take is offered again at the next poll.
+                    let retried = provider == "shm" && call == "fi_recv";
+                    assert!(
+                        outcome.is_err() || retried || ABSORBED.contains(&&*call),
+                        "{provider}: call {number}, {call}, failed unnoticed"
+                    );
+                    seen.insert(call);
                 }
-                // A frame that shm does not take is offered again at the next poll.
-                let retried = provider == "shm" && call == "fi_recv";
-                assert!(
-                    outcome.is_err() || retried || ABSORBED.contains(&&*call),
-                    "{provider}: call {number}, {call}, failed unnoticed"
-                );
-                seen.insert(call);
             }
             let calls = if provider == "shm" { 15 } else { 22 };
             assert!(seen.len() >= calls, "{provider}: only {seen:?} were failed");

@@ -15,8 +15,9 @@ __attribute__((constructor)) static void start(void) {
     state = mmap(NULL, sizeof *state, PROT_READ | PROT_WRITE, MAP_SHARED, open(STATE, O_RDWR), 0);
 }
 
-static int fails(const char *name) {
-    if (depth || ++state->calls != state->fail_at) return 0;
+/* Polls are numbered apart, from -1 down, so that their timing shifts no other call's number. */
+static int fails(const char *name, int step) {
+    if (depth || step * state->fail_at < 0 || (state->calls += step) != state->fail_at) return 0;
     strncpy(state->failed, name, sizeof state->failed - 1);
     return 1;
 }
@@ -24,10 +25,10 @@ static int fails(const char *name) {
 static int poll_fails(const char *name, int queue) {
     if (depth || !(fresh_queues & queue)) return 0;
     fresh_queues &= ~queue;
-    return fails(name);
+    return fails(name, -1);
 }
 
-#define MAY_FAIL(name, error) do { if (!depth) fresh_queues = 3; if (fails(name)) return error; } while (0)
+#define MAY_FAIL(name, error) do { if (!depth) fresh_queues = 3; if (fails(name, 1)) return error; } while (0)
 
 static int on_close(struct fid *fid) {
     MAY_FAIL("fi_close", -FI_EBUSY);
