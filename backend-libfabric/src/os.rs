@@ -2,10 +2,12 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 
 use evfab_api::provider::{OsSleeper, errno};
 use evfab_api::{Address, Call, Error, ErrorKind, RawError, SetupError, Step};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
 
 pub(crate) fn os_error(error: &std::io::Error) -> RawError {
     RawError::of_call(Call::Control, error.raw_os_error().unwrap_or(errno::EIO))
@@ -46,4 +48,10 @@ pub(crate) fn listening_address(
         address.set_ip(source);
     }
     Ok(address)
+}
+
+/// Whether the other end of a connection has closed it.
+pub(crate) fn has_hung_up(socket: impl AsFd) -> bool {
+    let mut watched = [PollFd::new(&socket, PollFlags::RDHUP)];
+    retry_on_intr(|| poll(&mut watched, Some(&Timespec::default()))) == Ok(1)
 }

@@ -229,3 +229,30 @@ fn an_engine_refuses_a_provider_that_has_made_an_endpoint() {
         assert!(catch_unwind(take_over).is_err(), "{provider}");
     }
 }
+
+/// sockets loses a hang-up that its thread sees during `fi_accept`. On one CPU that thread often
+/// runs at just that moment.
+#[test]
+fn every_peer_that_left_before_its_accept_is_noticed() {
+    if !providers().contains(&"sockets") {
+        return;
+    }
+    let mut only = rustix::thread::CpuSet::new();
+    only.set(rustix::thread::sched_getcpu());
+    rustix::thread::sched_setaffinity(None, &only).unwrap();
+    let mut pair = pair_on("sockets");
+    let acceptor = pair.listen().unwrap();
+    for _ in 0..50 {
+        let address = acceptor.local_addr().into();
+        let leaving = pair.ends[0].connect(&address, &ConnectOptions::new()).unwrap();
+        let EventKind::Request(request) = pair.next(1, acceptor.id()).unwrap() else {
+            panic!("expected a request")
+        };
+        leaving.abort();
+        assert_eq!(pair.next(0, leaving.id()).unwrap_err().kind(), ErrorKind::Aborted);
+        pair.idle(Duration::from_millis(5));
+        let channel = acceptor.accept(request, &AcceptOptions::new()).unwrap();
+        let error = std::iter::repeat_with(|| pair.next(1, channel.id())).find_map(Result::err);
+        assert_eq!(error.unwrap().kind(), ErrorKind::PeerClosed);
+    }
+}

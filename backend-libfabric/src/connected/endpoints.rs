@@ -18,6 +18,8 @@ pub(super) struct Slot {
     /// The attempt whose result another thread will bring.
     attempt: Option<u64>,
     pub(super) connected: bool,
+    /// Whether the peer hung up before it was accepted, which the provider may never report.
+    pub(super) peer_left: bool,
     pub(super) uses_sink: bool,
 }
 
@@ -175,6 +177,9 @@ impl Connected {
     }
 
     pub(super) fn read_endpoint_event(&mut self) -> Option<ControlEvent> {
+        if let Some(channel) = self.shutdown_due.take() {
+            return Some(ControlEvent::Shutdown { channel });
+        }
         loop {
             let event = match self.events.read() {
                 Ok(event) => event?,
@@ -196,6 +201,7 @@ impl Connected {
             return Some(match event {
                 RawEvent::Connected(_, data) => {
                     self.slot(channel).connected = true;
+                    self.shutdown_due = self.slot(channel).peer_left.then_some(channel);
                     ControlEvent::Connected { channel, data }
                 }
                 RawEvent::Error(_, raw, data) => ControlEvent::Error { source: channel, raw, data },

@@ -281,6 +281,7 @@ unsafe impl Provider for Connected {
     fn try_wait(&mut self) -> bool {
         let listeners = self.listeners.iter().map(|listener| &listener.endpoint.queue);
         !self.offload.has_results()
+            && self.shutdown_due.is_none()
             && (!self.wakes() || self.completions.try_wait(listeners.chain([&*self.events])))
     }
 }

@@ -12,7 +12,7 @@ use evfab_api::{Address, Call, HandleId, RawError, SetupError, Step};
 use super::{Connected, Family};
 use crate::ffi::{Endpoint, PassiveEndpoint, RawEvent, RawRequest};
 use crate::host;
-use crate::os::{listening_address, os_error, watch};
+use crate::os::{has_hung_up, listening_address, os_error, watch};
 
 /// Bounds the clearing up of a listener that strangers keep connecting to.
 const CLOSING_ROUNDS: usize = 4096;
@@ -163,9 +163,12 @@ impl Connected {
         let (position, mut request) = self.take_request(serial, Call::Accept)?;
         request.set_depths(self.depths.0, self.depths.1);
         let frees_request = self.family == Family::Sockets;
+        // sockets loses a hang-up that comes before `fi_accept` has returned.
+        let socket = self.listeners[position].endpoint.socket_of(&request);
         match Endpoint::accept(&self.completions, &self.events, request, data, frees_request) {
             Ok(endpoint) => {
                 self.install(channel, Arc::new(endpoint));
+                self.slots[channel.index()].peer_left = socket.is_some_and(has_hung_up);
                 Ok(())
             }
             Err((raw, request)) => {

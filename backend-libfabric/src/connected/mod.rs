@@ -34,6 +34,8 @@ pub(crate) struct Connected {
     offload: Offload<Finished>,
     completions: Arc<Completions>,
     events: Arc<EventQueue>,
+    /// A channel that was just reported as connected, and whose peer has left already.
+    shutdown_due: Option<HandleId>,
     /// Present if the provider needs scratch memory for each operation.
     contexts: Option<Contexts>,
     /// Where discarded messages go, while any endpoint discards. Only touched pages cost memory.

@@ -144,6 +144,7 @@ impl Connected {
             rights_are_void,
             last_key: random(),
             last_serial: 0,
+            shutdown_due: None,
         })
     }
 }

@@ -1,6 +1,8 @@
 //! A passive endpoint, and the requests that reach it.
 
+use std::ffi::{c_int, c_void};
 use std::net::SocketAddr;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr;
 use std::sync::Arc;
 
@@ -31,13 +33,21 @@ impl RawRequest {
     }
 }
 
+/// How `sock_conn_req_handle`, a request of the sockets provider, begins in 1.15 to 2.6.
+#[repr(C)]
+struct SocketsRequest {
+    _handle: fid,
+    _message: *mut c_void,
+    socket: c_int,
+}
+
 /// It has an event queue of its own, which closes with it. On tcp a handshake under way points to
 /// its listener, so driving that queue after the listener has closed would be a use after free.
 pub(crate) struct PassiveEndpoint {
     object: Object<fid_pep>,
     pub(crate) queue: EventQueue,
     /// sockets keeps pointers into it.
-    _info: Info,
+    info: Info,
 }
 
 impl PassiveEndpoint {
@@ -50,7 +60,7 @@ impl PassiveEndpoint {
                 fi_passive_ep(parent, info.as_ptr(), out, ptr::null_mut())
             })?;
             object.bind(&queue.object, 0)?;
-            Ok(Self { object, queue, _info: info })
+            Ok(Self { object, queue, info })
         }
     }
 
@@ -79,6 +89,20 @@ impl PassiveEndpoint {
             fi_pep_getopt(self.object.as_ptr(), level, name, (&raw mut limit).cast(), &mut len)
         })?;
         Ok(limit.min(MAX_DATA))
+    }
+
+    /// On sockets, another descriptor for the connection that brought one of its own requests.
+    pub(crate) fn socket_of(&self, request: &RawRequest) -> Option<OwnedFd> {
+        if request.listener != self.object.id() || self.info.provider() != "sockets" {
+            return None;
+        }
+        let handle = request.info.handle().cast::<SocketsRequest>();
+        // SAFETY: sockets leaves an unanswered request and its socket alone while the listener is open.
+        let socket = unsafe {
+            let socket = handle.as_ref().map(|request| request.socket).filter(|fd| *fd >= 0)?;
+            BorrowedFd::borrow_raw(socket)
+        };
+        socket.try_clone_to_owned().ok()
     }
 
     /// Turns down one of its own requests, and frees it.
