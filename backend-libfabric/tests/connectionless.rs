@@ -255,6 +255,15 @@ fn accept_client<A: Acceptor>(pair: &mut Fabrics, acceptor: &A) -> A::Channel {
     channel
 }
 
+/// Starts a client, accepts it, and waits until it prints that it is connected.
+fn connected_client<A: Acceptor>(pair: &mut Fabrics, acceptor: &A) -> (Child, A::Channel) {
+    let mut client = start_client(acceptor);
+    let channel = accept_client(pair, acceptor);
+    let mut lines = BufReader::new(client.stdout.as_mut().unwrap()).lines();
+    assert!(lines.any(|line| line.unwrap() == "connected"));
+    (client, channel)
+}
+
 #[test]
 fn shm_serves_more_peers_in_turn_than_its_address_vector_holds() {
     const PEERS: usize = 300;
@@ -295,10 +304,7 @@ fn a_killed_peer_closes_its_channel_and_leaves_no_file() {
     } else if has_shm() {
         let mut pair = pair_on("shm");
         let acceptor = pair.listen().unwrap();
-        let mut peer = start_client(&acceptor);
-        let channel = accept_client(&mut pair, &acceptor);
-        let mut lines = BufReader::new(peer.stdout.take().unwrap()).lines();
-        assert!(lines.any(|line| line.unwrap() == "connected"));
+        let (mut peer, channel) = connected_client(&mut pair, &acceptor);
 
         drop(open("shm"));
         assert_eq!(files_of(peer.id()), 1, "a living peer's file was removed");
@@ -345,10 +351,7 @@ fn the_locks_that_a_killed_peer_held_are_opened() {
         });
         let mut pair = pair_on("shm");
         let acceptor = pair.listen().unwrap();
-        let mut peer = start_client(&acceptor);
-        let channel = accept_client(&mut pair, &acceptor);
-        let mut lines = BufReader::new(peer.stdout.take().unwrap()).lines();
-        assert!(lines.any(|line| line.unwrap() == "connected"));
+        let (mut peer, channel) = connected_client(&mut pair, &acceptor);
         let files =
             [peer.id(), std::process::id()].map(|process| paths_of(process).next().unwrap());
         let living = pair.link().unwrap();

@@ -35,6 +35,10 @@ impl Shim {
         shim::load("failing.c").map(|(library, state)| Self { library, state })
     }
 
+    fn options(&self, provider: &str) -> Options {
+        Options::new().library(self.library).provider(provider)
+    }
+
     /// Negative numbers count polls, and 0 fails nothing.
     fn fail_call(&self, number: i64) {
         self.state.store_u64(CALLS, 0).unwrap();
@@ -99,6 +103,35 @@ fn whole_life(options: &Options) -> Result<(), SetupError> {
     }
 }
 
+/// Runs a life for each number, until one has no such call. Returns the calls that were failed.
+fn fail_in_turn(
+    shim: &Shim,
+    provider: &str,
+    files: Option<usize>,
+    numbers: impl Iterator<Item = i64>,
+) -> BTreeSet<String> {
+    let mut seen = BTreeSet::new();
+    for number in numbers {
+        shim.fail_call(number);
+        let outcome = whole_life(&shim.options(provider));
+        let (open, call) = (shim.settle_at(files), shim.failed_call());
+        assert_eq!(open, (0, 0, files), "{provider}: leak after call {number}, {call}");
+        if call.is_empty() {
+            outcome.unwrap();
+            break;
+        }
+        // A frame that shm does not take is offered again at the next poll.
+        let retried = provider == "shm" && call == "fi_recv";
+        assert!(
+            outcome.is_err() || retried || ABSORBED.contains(&&*call),
+            "{provider}: call {number}, {call}, failed unnoticed"
+        );
+        seen.insert(call);
+    }
+
+    seen
+}
+
 #[test]
 fn any_one_call_can_fail_without_a_crash_or_a_leak() {
     alone(|| {
@@ -106,31 +139,13 @@ fn any_one_call_can_fail_without_a_crash_or_a_leak() {
         // What opens an endpoint for each connection is too slow for this in an emulator.
         let shm = connectionless().into_iter().filter(|provider| *provider == "shm");
         for provider in providers().into_iter().chain(shm) {
-            let options = Options::new().library(shim.library).provider(provider);
             shim.fail_call(0);
-            whole_life(&options).unwrap();
+            whole_life(&shim.options(provider)).unwrap();
             std::thread::sleep(Duration::from_millis(200));
             // sockets itself keeps the socket of a handshake that its listener's close cuts short.
-            let (files, mut seen) = ((provider != "sockets").then(open_files), BTreeSet::new());
-            for step in [1, -1] {
-                for number in (1..).map(|count| count * step) {
-                    shim.fail_call(number);
-                    let outcome = whole_life(&options);
-                    let (open, call) = (shim.settle_at(files), shim.failed_call());
-                    assert_eq!(open, (0, 0, files), "{provider}: leak after call {number}, {call}");
-                    if call.is_empty() {
-                        outcome.unwrap();
-                        break;
-                    }
-                    // A frame that shm does not take is offered again at the next poll.
-                    let retried = provider == "shm" && call == "fi_recv";
-                    assert!(
-                        outcome.is_err() || retried || ABSORBED.contains(&&*call),
-                        "{provider}: call {number}, {call}, failed unnoticed"
-                    );
-                    seen.insert(call);
-                }
-            }
+            let files = (provider != "sockets").then(open_files);
+            let mut seen = fail_in_turn(&shim, provider, files, 1..);
+            seen.extend(fail_in_turn(&shim, provider, files, (1..).map(|poll| -poll)));
             let calls = if provider == "shm" { 15 } else { 22 };
             assert!(seen.len() >= calls, "{provider}: only {seen:?} were failed");
         }
@@ -143,7 +158,7 @@ fn a_provider_that_demands_contexts_gets_them() {
         let Some(shim) = Shim::load() else { return };
         shim.state.store_u64(DEMAND_CONTEXT, 1).unwrap();
         for provider in providers() {
-            whole_life(&Options::new().library(shim.library).provider(provider)).unwrap();
+            whole_life(&shim.options(provider)).unwrap();
         }
     });
 }
