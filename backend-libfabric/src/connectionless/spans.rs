@@ -13,7 +13,7 @@ pub(super) struct Spans {
 }
 
 impl Spans {
-    pub(super) const EMPTY: Self =
+    const EMPTY: Self =
         Self { starts: [std::ptr::null_mut(); Parts::MAX], lens: [0; Parts::MAX], len: 0 };
 
     /// # Safety

@@ -74,7 +74,6 @@ pub(super) struct Port {
     seats: usize,
     /// Peers that it ever had, and seats that may still bring one.
     slots_used: usize,
-    slots: usize,
     keeps_peers: bool,
     watch: Option<(Rc<OsSleeper>, usize)>,
     file: Option<Arc<OwnedFile>>,
@@ -101,11 +100,6 @@ impl Port {
         };
         let name = plan.is_shm.then(shm::new_name);
         let keeps_peers = offer.is_efa();
-        let slots = match (plan.is_shm, keeps_peers) {
-            (true, _) => SHM_PEERS,
-            (_, true) => EFA_PEERS,
-            _ => usize::MAX,
-        };
         let is_rxm = offer.provider() == "verbs;ofi_rxm";
         let setting = (is_rxm && !host::is_set(SHARED_RECEIVES.0)).then_some(SHARED_RECEIVES);
         let frames = host::with_variables(setting.as_slice(), || {
@@ -130,12 +124,19 @@ impl Port {
             ip,
             seats: 0,
             slots_used: 0,
-            slots,
             keeps_peers,
             watch,
             file,
             locksmith,
         })
+    }
+
+    fn has_free_slot(&self) -> bool {
+        match (self.file.is_some(), self.keeps_peers) {
+            (true, _) => self.slots_used < SHM_PEERS,
+            (_, true) => self.slots_used < EFA_PEERS,
+            _ => true,
+        }
     }
 
     fn add_peer(&mut self, name: &[u8]) -> Result<usize, RawError> {

@@ -59,7 +59,7 @@ impl Ports {
         local: IpAddr,
     ) -> Result<(Seat, Vec<u8>), RawError> {
         let ip = self.plan.follows_tcp.then_some(local.to_canonical());
-        let fits = |port: &Port| port.ip == ip && port.slots_used < port.slots;
+        let fits = |port: &Port| port.ip == ip && port.has_free_slot();
         let port = match self.open.iter().position(|port| port.as_ref().is_some_and(fits)) {
             Some(index) => index,
             None => {
