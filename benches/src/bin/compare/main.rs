@@ -104,7 +104,7 @@ fn measure(args: &Args, samples: &mut Samples) -> Result<()> {
         let counts = output(&mut Command::new(sibling("instructions")?))?;
         samples.add(Sample::Instructions(serde_json::from_str(&counts)?))?;
         for Setup { fabric, library } in &setups {
-            let mut idle = with_library(sibling("idle")?, library.as_deref());
+            let mut idle = with_library(sibling("examples/idle")?, library.as_deref());
             idle.args([fabric.provider.clone(), (10.0 * args.seconds).to_string()]);
             samples.add(Sample::IdlePercent(fabric.clone(), output(&mut idle)?.trim().parse()?))?;
         }
