@@ -97,6 +97,7 @@ unsafe impl Provider for LibfabricProvider {
         fn connect(&mut self, channel: HandleId, peer: SocketAddr, data: &[u8]) -> Outcome;
         fn accept(&mut self, request: u64, channel: HandleId, data: &[u8]) -> Outcome;
         fn reject(&mut self, request: u64, data: &[u8]) -> Outcome;
+        fn disconnect(&mut self, channel: HandleId);
         fn close_endpoint(&mut self, channel: HandleId) -> Outcome;
         fn fence(&mut self, channel: HandleId, op: OpId) -> Outcome;
         fn peek(&mut self, channel: HandleId, op: OpId) -> Outcome;

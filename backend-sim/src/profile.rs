@@ -53,11 +53,11 @@ impl Profile {
     }
 
     pub(crate) fn quirks(self) -> Quirks {
-        if self.reads_a_stream() {
-            Quirks::HEAD_OF_LINE_BLOCKING | Quirks::RMA_OUTLIVES_REGION
-        } else {
-            Quirks::empty()
-        }
+        let mut quirks = Quirks::empty();
+        quirks.set(Quirks::HEAD_OF_LINE_BLOCKING, self.reads_a_stream());
+        quirks.set(Quirks::RMA_OUTLIVES_REGION, self.reads_a_stream());
+        quirks.set(Quirks::CLOSE_DROPS_COMPLETIONS, self.has_queue_pairs());
+        quirks
     }
 
     pub(crate) fn queue_depth(self) -> usize {

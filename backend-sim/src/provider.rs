@@ -117,8 +117,14 @@ unsafe impl Provider for SimProvider {
         self.world().reject(self.process, request, data)
     }
 
+    fn disconnect(&mut self, channel: HandleId) {
+        self.world().disconnect(self.process, channel);
+    }
+
     fn close_endpoint(&mut self, channel: HandleId) -> Result<(), RawError> {
-        self.world().close_endpoint(self.process, channel);
+        let mut world = self.world();
+        world.let_adapter_work(self.process, channel);
+        world.close_endpoint(self.process, channel);
         Ok(())
     }
 

@@ -13,8 +13,15 @@ use evfab_sim::{Node, Profile, SimProvider, Simulation};
 use evfab_test_support as support;
 
 /// Where the strict profile is meant to be harsher than verbs.
-const STRICT_DIFFERS: &[&str] =
-    &["limits", "sleep_while_a_message_waits", "answer_behind_a_waiting_message"];
+const STRICT_DIFFERS: &[&str] = &[
+    "limits",
+    "sleep_while_a_message_waits",
+    NEEDS_PURGING,
+    "disconnect_with_an_unread_completion",
+    "answer_behind_a_waiting_message",
+];
+/// The scenario in which soft-RoCE is milder than an adapter, unless `purging.c` is preloaded.
+const NEEDS_PURGING: &str = "close_with_an_unread_completion";
 const VICTIM_ADDRESS: &str = "EVFAB_TEST_VICTIM_ADDRESS";
 
 fn simulated_rig(profile: Profile) -> (Rig<SimProvider>, Node) {
@@ -66,6 +73,11 @@ fn each_profile_reports_what_its_provider_does() {
         }
         for ((name, scenario), (_, expected)) in scenarios::all().into_iter().zip(simulate(profile))
         {
+            let purges = std::env::var("LD_PRELOAD").is_ok_and(|list| list.contains("purging"));
+            if (provider, name, purges) == ("verbs", NEEDS_PURGING, false) {
+                support::not_here(format_args!("{name} needs purging.c preloaded"));
+                continue;
+            }
             let mut rig = real_rig(provider, &expected);
             scenario(&mut rig);
             rig.transcript
@@ -94,7 +106,7 @@ fn the_strict_profile_is_verbs_with_the_quirks_of_tcp() {
         runs.iter().find(|run| run.0 == name).unwrap().1.last().cloned().unwrap()
     };
     assert_eq!(last_step(&strict, STRICT_DIFFERS[1]), last_step(&tcp, STRICT_DIFFERS[1]));
-    assert!(last_step(&strict, STRICT_DIFFERS[2]).contains(&"client: op 2 done".into()));
+    assert!(last_step(&strict, STRICT_DIFFERS[4]).contains(&"client: op 2 done".into()));
 }
 
 /// The server has a receive posted when its peer, a third party, is killed.

@@ -210,7 +210,17 @@ impl Connected {
         }
     }
 
+    /// On verbs this puts the queue pair into its error state, and returns once it is there.
+    pub(super) fn shut_down_endpoint(&mut self, channel: HandleId) {
+        // On sockets, `fi_shutdown` closes a descriptor that `fi_close` then closes again.
+        let (is_safe, slot) = (self.family != Family::Sockets, self.slot(channel));
+        if is_safe && std::mem::take(&mut slot.connected) {
+            slot.endpoint.iter().for_each(|endpoint| endpoint.shut_down());
+        }
+    }
+
     pub(super) fn end_endpoint(&mut self, channel: HandleId) -> Result<(), RawError> {
+        self.shut_down_endpoint(channel);
         let slot = std::mem::take(self.slot(channel));
         let Some(mut shared) = slot.endpoint else { return Ok(()) };
         self.channel_of.remove(&shared.id());
@@ -224,10 +234,6 @@ impl Connected {
             }
             std::thread::yield_now();
         };
-        // On sockets, `fi_shutdown` closes a descriptor that `fi_close` then closes again.
-        if slot.connected && self.family != Family::Sockets {
-            endpoint.shut_down();
-        }
         endpoint.close().inspect_err(|_| std::mem::forget(self.sink.take()))?;
         self.contexts.iter_mut().for_each(|contexts| contexts.orphan(channel));
         if slot.uses_sink && !self.slots.iter().any(|slot| slot.uses_sink) {

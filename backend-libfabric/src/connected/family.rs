@@ -39,8 +39,8 @@ impl Family {
                     | Quirks::RMA_OUTLIVES_REGION
                     | Quirks::RMA_OUTLIVES_FENCE
             }
-            Self::Verbs => Quirks::empty(),
-            Self::Other => Quirks::RMA_OUTLIVES_REGION,
+            Self::Verbs => Quirks::CLOSE_DROPS_COMPLETIONS,
+            Self::Other => Quirks::RMA_OUTLIVES_REGION | Quirks::CLOSE_DROPS_COMPLETIONS,
         }
     }
 

@@ -139,6 +139,10 @@ unsafe impl Provider for Connected {
         self.reject_request(request, data)
     }
 
+    fn disconnect(&mut self, channel: HandleId) {
+        self.shut_down_endpoint(channel);
+    }
+
     fn close_endpoint(&mut self, channel: HandleId) -> Result<(), RawError> {
         self.end_endpoint(channel)
     }

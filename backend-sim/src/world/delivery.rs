@@ -184,7 +184,7 @@ impl World {
         if let Some(value) = write.notification {
             let receives = &mut self.endpoints[id].receives;
             let consumed = uses_receive.then(|| receives.pop_front()).flatten().map(|r| r.op);
-            self.enqueue(process, Completion::Good(Entry::Notification { value, consumed }));
+            self.enqueue(id, Completion::Good(Entry::Notification { value, consumed }));
         }
         self.acknowledge(id, write.op);
         None

@@ -110,7 +110,7 @@ impl World {
             (Stage::Open, _) => {}
             (Stage::Failed, Some(op)) => {
                 let raw = self.profile.raw((errno::ECANCELED, 5), (errno::ENOTCONN, 0));
-                self.enqueue(process, Completion::Failed(op, raw));
+                self.enqueue(id, Completion::Failed(op, raw));
                 return Ok(());
             }
             _ => {
@@ -164,7 +164,7 @@ impl World {
             return Err(RawError::of_call(Call::Recv, errno::EAGAIN));
         }
         if endpoint.stage == Stage::Failed {
-            self.enqueue(process, Completion::Failed(op, self.profile.flushed()));
+            self.enqueue(id, Completion::Failed(op, self.profile.flushed()));
             return Ok(());
         }
         endpoint.receives.push_back(Receive { space, op });

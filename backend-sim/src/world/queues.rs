@@ -16,11 +16,16 @@ const BUSY_AFTER: u32 = 3;
 const BUSY_AFTER_IF_SLEEPY: u32 = 24;
 
 impl World {
-    pub(super) fn enqueue(&mut self, process: usize, completion: Completion) {
+    pub(super) fn enqueue(&mut self, id: EndpointId, completion: Completion) {
+        self.enqueue_for(self.endpoints[id].process, id, completion);
+    }
+
+    /// The endpoint need not exist any more.
+    fn enqueue_for(&mut self, process: usize, id: EndpointId, completion: Completion) {
         let state = &mut self.processes[process];
         let capacity = state.in_flight + 2 * state.channels.len();
         state.overrun |= self.profile.has_queue_pairs() && state.completions.len() >= capacity;
-        state.completions.push_back(completion);
+        state.completions.push_back((id, completion));
         let what = match completion {
             Completion::Good(Entry::Done { op, len }) => op.0 ^ (len as u64) << 32,
             Completion::Good(_) => 0,
@@ -35,10 +40,10 @@ impl World {
         let (process, host) = (self.endpoints[id].process, self.endpoints[id].here.host());
         let done = Completion::Good(Entry::Done { op, len });
         match self.pass(host, Site::Completion) {
-            None => self.enqueue(process, done),
+            None => self.enqueue(id, done),
             Some(fault) if fault.kind == FaultKind::LateCompletion => {
                 let due = self.now + fault.delay;
-                self.processes[process].late.push((due, done));
+                self.processes[process].late.push((due, id, done));
                 self.agenda.add(due, Action::ReleaseLate(process));
             }
             Some(fault) => {
@@ -52,8 +57,25 @@ impl World {
 
     pub(super) fn release_late(&mut self, process: usize, until: Time) {
         let Some(state) = self.processes.get_mut(process) else { return };
-        let due: Vec<_> = state.late.extract_if(.., |(due, _)| *due <= until).collect();
-        due.into_iter().for_each(|(_, completion)| self.enqueue(process, completion));
+        let due: Vec<_> = state.late.extract_if(.., |(due, ..)| *due <= until).collect();
+        due.into_iter().for_each(|(_, id, completion)| self.enqueue_for(process, id, completion));
+    }
+
+    /// Destroying a queue pair removes its unread completions. libfabric then reports their
+    /// operations as flushed.
+    pub(super) fn purge(&mut self, id: EndpointId) {
+        let flushed = self.profile.flushed();
+        self.processes[self.endpoints[id].process].completions.retain_mut(|(owner, completion)| {
+            match *completion {
+                _ if *owner != id => {}
+                Completion::Good(
+                    Entry::Done { op, .. } | Entry::Notification { consumed: Some(op), .. },
+                )
+                | Completion::Failed(op, _) => *completion = Completion::Failed(op, flushed),
+                Completion::Good(_) => return false,
+            }
+            true
+        });
     }
 
     pub(super) fn raise(&mut self, process: usize, about: Option<EndpointId>, event: ControlEvent) {
@@ -69,14 +91,14 @@ impl World {
         if std::mem::take(&mut state.overrun) {
             return Polled::Broken(RawError::of_call(Call::CqRead, errno::FI_EOVERRUN));
         }
-        let Some(&first) = state.completions.front() else { return Polled::Empty };
+        let Some(&(_, first)) = state.completions.front() else { return Polled::Empty };
         state.empty_polls = 0;
         if let Completion::Failed(op, raw) = first {
             state.completions.pop_front();
             return Polled::Failed(op, raw);
         }
         for _ in 0..BATCH {
-            let Some(&Completion::Good(entry)) = state.completions.front() else { break };
+            let Some(&(_, Completion::Good(entry))) = state.completions.front() else { break };
             batch.push(entry);
             state.completions.pop_front();
         }

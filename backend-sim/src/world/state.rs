@@ -79,8 +79,8 @@ pub(crate) struct Process {
     /// Its node crashed.
     pub(super) dead: bool,
     pub(super) in_flight: usize,
-    pub(super) completions: VecDeque<Completion>,
-    pub(super) late: Vec<(Time, Completion)>,
+    pub(super) completions: VecDeque<(EndpointId, Completion)>,
+    pub(super) late: Vec<(Time, EndpointId, Completion)>,
     pub(super) overrun: bool,
     /// Each with the endpoint whose closing withdraws it.
     pub(super) events: VecDeque<(Option<EndpointId>, ControlEvent)>,

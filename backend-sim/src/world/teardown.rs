@@ -1,11 +1,16 @@
 //! How endpoints and processes end.
 
+use std::time::Duration;
+
 use evfab_api::provider::{ControlEvent, OpId, errno};
 use evfab_api::{HandleId, RawError, Time};
 
 use super::World;
 use super::packet::Body;
 use super::state::{Completion, EndpointId, Process, Stage};
+
+/// How long a queue pair that was not disconnected goes on working after the call to close it.
+const CLOSE_TIME: Duration = Duration::from_micros(20);
 
 impl World {
     /// Ends every operation with an error, and stops all use of their memory.
@@ -19,9 +24,8 @@ impl World {
         }
         let endpoint = &mut self.endpoints[id];
         let receives = endpoint.receives.take_all().map(|receive| receive.op);
-        let process = endpoint.process;
         for op in std::mem::take(&mut endpoint.unanswered).into_iter().chain(receives) {
-            self.enqueue(process, Completion::Failed(op, self.profile.flushed()));
+            self.enqueue(id, Completion::Failed(op, self.profile.flushed()));
         }
     }
 
@@ -53,7 +57,7 @@ impl World {
 
     /// `op` is in none of the endpoint's queues.
     pub(super) fn fail_with_completion(&mut self, id: EndpointId, op: OpId, raw: RawError) {
-        self.enqueue(self.endpoints[id].process, Completion::Failed(op, raw));
+        self.enqueue(id, Completion::Failed(op, raw));
         self.fail(id);
     }
 
@@ -102,11 +106,28 @@ impl World {
         self.raise_shutdown(id);
     }
 
-    pub(crate) fn close_endpoint(&mut self, process: usize, channel: HandleId) {
+    pub(crate) fn disconnect(&mut self, process: usize, channel: HandleId) {
         let Some(id) = self.endpoint_of(process, channel) else { return };
         self.release_late(process, Time::NEVER);
         self.tell_peer(id);
         self.flush(id);
+    }
+
+    /// An adapter takes messages, and acknowledges them, between any two calls.
+    pub(crate) fn let_adapter_work(&mut self, process: usize, channel: HandleId) {
+        let is_open =
+            self.endpoint_of(process, channel).is_some_and(|id| self.endpoints.is_open(id));
+        if is_open && !self.profile.reads_a_stream() {
+            self.run_until(self.now + CLOSE_TIME);
+        }
+    }
+
+    pub(crate) fn close_endpoint(&mut self, process: usize, channel: HandleId) {
+        let Some(id) = self.endpoint_of(process, channel) else { return };
+        self.disconnect(process, channel);
+        if self.profile.has_queue_pairs() {
+            self.purge(id);
+        }
         self.processes[process].channels[channel.index()] = None;
         self.endpoints.remove(id);
     }

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use evfab_api::provider::{
-    ControlEvent, Dialect, Entry, OpId, Polled, Provider, Registered, RemoteAddress, Segment,
-    SendMode,
+    ControlEvent, Dialect, Entry, OpId, Polled, Provider, Quirks, Registered, RemoteAddress,
+    Segment, SendMode,
 };
 use evfab_api::{Access, HandleId, RawError, SharedMemory};
 
@@ -98,10 +98,14 @@ impl<P: Provider> Rig<P> {
 
     /// Polls both sides until nothing more comes, and ends the step.
     pub fn settle(&mut self) {
+        self.settle_only(&[CLIENT, SERVER]);
+    }
+
+    pub fn settle_only(&mut self, sides: &[usize]) {
         let (began, start) = (Instant::now(), self.sides[0].sleeper().now());
         let mut complete_since = None;
         loop {
-            [CLIENT, SERVER].into_iter().for_each(|side| self.poll(side));
+            sides.iter().for_each(|side| self.poll(*side));
             let is_over = match &self.pace {
                 Pace::Virtual => self.sides[0].sleeper().now() - start > Duration::from_millis(100),
                 Pace::Real { expected, quiet } => {
@@ -191,6 +195,12 @@ impl<P: Provider> Rig<P> {
     pub fn fence(&mut self, side: usize, op: u64) {
         let outcome = self.sides[side].fence(CHANNEL, OpId(op));
         self.posted(side, op, outcome);
+    }
+
+    pub fn disconnect(&mut self, side: usize) {
+        if self.sides[side].quirks().contains(Quirks::CLOSE_DROPS_COMPLETIONS) {
+            self.sides[side].disconnect(CHANNEL);
+        }
     }
 
     pub fn close(&mut self, side: usize) {

@@ -24,6 +24,13 @@ fn write_and_look<P: Provider>(rig: &mut Rig<P>, target: RemoteAddress) {
     rig.show_memory();
 }
 
+fn receive_without_polling<P: Provider>(rig: &mut Rig<P>) {
+    rig.connect();
+    rig.receive(SERVER, 5000, RECEIVE);
+    rig.send(CLIENT, 5000, 1);
+    rig.settle_only(&[CLIENT]);
+}
+
 scenarios! {
     limits(rig) {
         let (provider, info) = (&rig.sides[CLIENT], rig.sides[CLIENT].info());
@@ -95,6 +102,16 @@ scenarios! {
         rig.close(CLIENT);
         rig.settle();
         rig.receive(SERVER, 5000, RECEIVE);
+        rig.settle();
+    }
+    close_with_an_unread_completion(rig) {
+        receive_without_polling(rig);
+        rig.close(SERVER);
+        rig.settle_only(&[SERVER]);
+    }
+    disconnect_with_an_unread_completion(rig) {
+        receive_without_polling(rig);
+        rig.disconnect(SERVER);
         rig.settle();
     }
     fence_waits_for_the_receiver(rig) {

@@ -162,6 +162,72 @@ pub(super) fn a_graceful_close_delivers_to_a_late_receiver_that_is_sending() -> 
     close_towards_a_late_receiver(6, 20, 64 * KIB, true)
 }
 
+/// More than one read of the completion queue takes.
+const BACKLOG: usize = 128;
+
+/// On an adapter, the messages and the disconnect are all there before the receiver's next poll.
+pub(super) fn a_graceful_close_delivers_to_a_receiver_that_polls_late() -> Case {
+    Case::new(
+        6,
+        async |side| {
+            let channel = side.channel().await?;
+            side.meet().await?;
+            send_and_close(side, &channel, BACKLOG, KIB)?;
+            close_while_the_peer_is_frozen(side, &channel).await
+        },
+        async |side| {
+            let channel = side.channel().await?;
+            post_all(&channel, &side.pool(BACKLOG, KIB)?)?;
+            side.meet_frozen().await?;
+            side.meet_frozen().await?;
+            for number in 0..BACKLOG as u64 {
+                side.expect_message(&channel, number, KIB).await?;
+            }
+            fails_with(side.closed(&channel).await?, PEER_GONE).map(drop)
+        },
+    )
+}
+
+/// A software provider confirms nothing until the peer polls, so the peer is released after a time.
+async fn close_while_the_peer_is_frozen(side: &mut Side, channel: &BoxChannel) -> Verdict {
+    let closed = side.event_within(4 * A_WHILE, is_closed(channel)).await?;
+    side.idle(A_WHILE).await?;
+    side.meet().await?;
+    match closed.map(|event| event.kind) {
+        Some(EventKind::Closed(cause)) => Ok(cause?),
+        _ => Ok(side.closed(channel).await??),
+    }
+}
+
+pub(super) fn an_abort_keeps_the_messages_that_the_peer_saw_confirmed() -> Case {
+    Case::new(
+        6,
+        async |side| {
+            let channel = side.channel().await?;
+            side.meet().await?;
+            send_and_close(side, &channel, 10, KIB)?;
+            let confirmed = close_while_the_peer_is_frozen(side, &channel).await.is_ok();
+            side.tell(confirmed);
+            Ok(())
+        },
+        async |side| {
+            let channel = side.channel().await?;
+            post_all(&channel, &side.pool(10, KIB)?)?;
+            side.meet_frozen().await?;
+            side.meet_frozen().await?;
+            channel.abort();
+            let confirmed: bool = side.hear().await?;
+            for number in 0..10 {
+                let done = side.received(&channel).await?;
+                if confirmed || done.result.is_ok() {
+                    check_bytes(&done.into_result()?, &pattern(number, KIB), "a message")?;
+                }
+            }
+            fails_with(side.closed(&channel).await?, &[ErrorKind::Aborted]).map(drop)
+        },
+    )
+}
+
 pub(super) fn a_graceful_close_goes_on_after_the_handle_is_dropped() -> Case {
     Case::new(
         6,

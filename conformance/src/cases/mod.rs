@@ -76,6 +76,8 @@ macro_rules! with_cases {
             closed_follows_the_last_message
             a_graceful_close_delivers_to_a_late_receiver
             a_graceful_close_delivers_to_a_late_receiver_that_is_sending
+            a_graceful_close_delivers_to_a_receiver_that_polls_late
+            an_abort_keeps_the_messages_that_the_peer_saw_confirmed
             a_graceful_close_goes_on_after_the_handle_is_dropped
             a_graceful_close_reports_a_missed_deadline
             a_closing_channel_takes_nothing_new

@@ -17,7 +17,7 @@ pub(super) enum Phase {
     Closing,
     /// The peer is gone, and the provider may still hold messages from it.
     Draining,
-    /// The endpoint is closed; the buffers have yet to go back.
+    /// The endpoint is disconnected or closed; the buffers have yet to go back.
     Reaping,
     Closed,
 }

@@ -194,12 +194,17 @@ impl<P: Provider> Core<P> {
         }
     }
 
-    /// Closes the endpoint now. The next `reap` gives the buffers back.
+    /// Stops the endpoint now. The next `reap` gives the buffers back.
     pub(super) fn tear_down(&mut self, index: usize, cause: Result<(), Error>) {
-        self.close_endpoint(index);
+        let was_live = self.channels[index].is_live();
+        if was_live && self.quirks.contains(Quirks::CLOSE_DROPS_COMPLETIONS) {
+            // The queue cannot be read here, as this may run in the middle of a batch.
+            self.provider.disconnect(self.channels[index].id);
+        } else {
+            self.close_endpoint(index);
+        }
         let channel = &mut self.channels[index];
         let step = if channel.phase == Phase::Closing { Step::Close } else { Step::Connected };
-        let was_live = channel.is_live();
         channel.cause = cause.map_err(|error| match error.kind() {
             ErrorKind::PeerClosed
                 if was_live && !matches!(error.step(), Step::Write | Step::Read) =>
@@ -234,16 +239,25 @@ impl<P: Provider> Core<P> {
         self.chores = true;
     }
 
-    /// Gives back the buffers of the channels that were torn down, and then emits `Closed`.
-    pub(super) fn reap(&mut self) {
-        let reaping = std::mem::take(&mut self.reaping);
-        // What completed before an endpoint closed still counts. Only notifications can keep the
-        // queue from running dry, hence the bound.
+    /// Only notifications can keep the queue from running dry, hence the bound.
+    fn drain_completions(&mut self) {
         for _ in 0..self.limits.in_flight + 2 * self.channels.len() {
             if !self.read_completions(None) {
                 break;
             }
             self.pace.restless = 0;
+        }
+    }
+
+    /// Gives back the buffers of the channels that were torn down, and then emits `Closed`.
+    pub(super) fn reap(&mut self) {
+        let reaping = std::mem::take(&mut self.reaping);
+        // What completed before an endpoint stopped still counts: the peer was told so.
+        self.drain_completions();
+        if reaping.iter().any(|index| self.channels[*index].has_endpoint) {
+            reaping.iter().for_each(|index| self.close_endpoint(*index));
+            // What closing flushes must leave the queue before its room is used again.
+            self.drain_completions();
         }
         for index in reaping {
             let delivered = self.is_delivered(index);

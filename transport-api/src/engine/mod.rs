@@ -82,7 +82,7 @@ struct Core<P: Provider> {
     /// What the next poll hands over.
     events: Vec<Event>,
     batch: Batch,
-    /// Channels whose endpoint is closed, and whose buffers the next poll gives back.
+    /// Channels whose endpoint is stopped, and whose buffers the next poll gives back.
     reaping: Vec<usize>,
     /// Set when `do_chores` has something to do.
     chores: bool,
@@ -251,6 +251,10 @@ impl<P: Provider> Core<P> {
         }
         self.fail_all(crate::error::cause::TRANSPORT_CLOSED.at(Step::Connected));
         self.reap();
+        // A panic during an earlier `reap` can have left an endpoint open.
+        for index in self.channels.iter().map(|(index, _)| index).collect::<Vec<_>>() {
+            self.close_endpoint(index);
+        }
         self.deregister_all();
         self.events.clear();
         self.mailbox = Arc::new(Mailbox::new(self.waker.clone()));

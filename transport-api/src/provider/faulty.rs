@@ -136,6 +136,10 @@ unsafe impl<P: Provider> Provider for Faulty<P> {
         self.inner.reject(request, data)
     }
 
+    fn disconnect(&mut self, channel: HandleId) {
+        self.inner.disconnect(channel);
+    }
+
     fn close_endpoint(&mut self, channel: HandleId) -> Result<(), RawError> {
         match self.unborn.extract_if(.., |unborn| *unborn == channel).count() {
             0 => self.inner.close_endpoint(channel),

@@ -22,6 +22,9 @@ bitflags::bitflags! {
         const RMA_OUTLIVES_FENCE = 1 << 3;
         /// The kernel pins each page of each message, which is much faster for huge pages.
         const SLOW_ON_SMALL_PAGES = 1 << 4;
+        /// Closing an endpoint removes its unread completions from the queue, as destroying an
+        /// adapter's queue pair does. [`Provider::disconnect`] works.
+        const CLOSE_DROPS_COMPLETIONS = 1 << 5;
     }
 }
 
@@ -116,8 +119,17 @@ pub unsafe trait Provider: 'static {
     /// Turns a request down.
     fn reject(&mut self, request: u64, data: &[u8]) -> Result<(), RawError>;
 
-    /// Disconnects and destroys an endpoint. No control event names it afterwards, but
-    /// completions that were already queued may still be read.
+    /// Stops a connected endpoint and tells its peer. Afterwards it acknowledges nothing more, and
+    /// all that it did acknowledge has its completion in the queue.
+    ///
+    /// With [`Quirks::CLOSE_DROPS_COMPLETIONS`] the engine calls this, empties the completion
+    /// queue, and only then calls [`close_endpoint`](Self::close_endpoint).
+    fn disconnect(&mut self, channel: HandleId) {
+        let _ = channel;
+    }
+
+    /// Disconnects and destroys an endpoint. No control event names it afterwards, but its
+    /// completions may still come, at any later time.
     fn close_endpoint(&mut self, channel: HandleId) -> Result<(), RawError>;
 
     /// Sends a copy of `message`, with no completion.
