@@ -1,19 +1,17 @@
 //! What a library offers on this host, and the choice among it.
 
+use std::cmp::Reverse;
 use std::net::IpAddr;
 
 use evfab_api::provider::{Cause, Dialect, errno};
-use evfab_api::{ErrorKind, RawError, SetupError, Step};
+use evfab_api::{Call, ErrorKind, RawError, SetupError, Step};
 
+use crate::adapters::speed_of;
 use crate::ffi::{Info, Query};
-use crate::{Library, Options, host};
+use crate::interpose::shm_space;
+use crate::providers::{Addressing, CONNECTIONLESS, RXM};
+use crate::{Adapter, KnownProvider, Library, Options, host};
 
-/// Providers that evfab knows, best first.
-const PREFERENCE: [&str; 6] = ["verbs", "tcp", "sockets", "efa", "cxi", "shm"];
-/// After a provider's name, asks for its connectionless endpoints.
-pub(crate) const CONNECTIONLESS: &str = ":rdm";
-/// The layer that makes connectionless endpoints of connected ones.
-const RXM: &str = ";ofi_rxm";
 /// Endpoint queues up to this depth need not be asked for.
 const USUAL_DEPTH: usize = 256;
 
@@ -22,6 +20,8 @@ static NO_PROVIDER: Cause = Cause::lasting(
     "no such provider is usable here",
     "`evfab doctor` shows what this host offers, and what is missing",
 );
+static NOT_SET_UP: Cause =
+    Cause::lasting(ErrorKind::Unavailable, "this job may not use the provider's device", "");
 static NO_DEVICE: Cause = Cause::lasting(
     ErrorKind::Unavailable,
     "the provider has no such device",
@@ -52,8 +52,14 @@ pub struct Device {
     pub parts: usize,
 }
 
+/// The provider that was named, or else those that evfab may pick, best first.
+fn candidates(named: Option<&str>) -> Vec<&str> {
+    let automatic = KnownProvider::all().iter().filter(|row| row.is_automatic());
+    named.map_or_else(|| automatic.map(|row| row.name()).collect(), |name| vec![name])
+}
+
 impl Library {
-    /// Every device that evfab can use with this library, best first.
+    /// Every device of the providers that evfab may pick, best first.
     pub fn devices(&self) -> Result<Vec<Device>, SetupError> {
         self.find_devices(None)
     }
@@ -64,11 +70,12 @@ impl Library {
     }
 
     fn find_devices(&self, provider: Option<&str>) -> Result<Vec<Device>, SetupError> {
-        let offers = self.offers(provider, 0).map_err(open_failed)?;
-        let mut devices: Vec<_> = offers.iter().map(describe).collect();
-        let place =
-            |device: &Device| (device.provider.clone(), device.name.clone(), device.address);
-        devices.dedup_by_key(|device| place(device));
+        let mut devices = Vec::new();
+        for name in candidates(provider) {
+            devices.extend(self.offers(name, 0).map_err(open_failed)?.iter().map(describe));
+        }
+        devices
+            .dedup_by_key(|device| (device.provider.clone(), device.name.clone(), device.address));
         Ok(devices)
     }
 
@@ -79,25 +86,33 @@ impl Library {
         Ok(names)
     }
 
-    /// What `provider`, or else each known provider, offers with queues of at least `depth`.
-    fn offers(&self, provider: Option<&str>, depth: usize) -> Result<Vec<Info>, RawError> {
-        let mut all = Vec::new();
-        for name in provider.as_ref().map_or(&PREFERENCE[..], std::slice::from_ref) {
-            let forced = name.strip_suffix(CONNECTIONLESS);
-            let query = Query { provider: forced.unwrap_or(name), depth, ..Query::default() };
-            let mut offers = if forced.is_none() { self.ask(&query)? } else { Vec::new() };
-            // A provider that only lacks queues so deep still has connected endpoints.
-            if offers.is_empty() && depth == 0 {
-                offers = self.ask(&Query { connectionless: true, ..query })?;
+    /// What one provider offers, best first: with queues of `depth` if it has such, and then with
+    /// its usual ones.
+    fn offers(&self, name: &str, depth: usize) -> Result<Vec<Info>, RawError> {
+        let forced = name.strip_suffix(CONNECTIONLESS);
+        let provider = KnownProvider::spelled_out(forced.unwrap_or(name));
+        let query = Query { provider, ..Query::default() };
+        let may_be_connected = forced.is_none()
+            && KnownProvider::named(provider).is_none_or(KnownProvider::has_connected_endpoints);
+        let mut offers = Vec::new();
+        if may_be_connected {
+            if depth > USUAL_DEPTH {
+                offers = self.ask(&Query { depth, ..query })?;
             }
-            all.append(&mut offers);
+            offers.append(&mut self.ask(&query)?);
         }
-        Ok(all)
+        if offers.is_empty() {
+            offers = self.ask(&Query { connectionless: true, ..query })?;
+        }
+        rank(&mut offers, &Adapter::all());
+        Ok(offers)
     }
 
-    /// The usable answers to one query, best first.
+    /// The usable answers to one query, in libfabric's order.
     pub(crate) fn ask(&self, query: &Query<'_>) -> Result<Vec<Info>, RawError> {
-        let mut offers = match host::keeping_handlers(|| self.api().query(query)) {
+        let ask = || host::keeping_handlers(|| self.api().query(query));
+        let is_shm = KnownProvider::of(query.provider).addressing == Addressing::SharedMemory;
+        let mut offers = match if is_shm { shm_space::asking(self.path(), ask) } else { ask() } {
             Err(raw) if raw.err == errno::ENODATA => Vec::new(),
             found => found?,
         };
@@ -108,44 +123,80 @@ impl Library {
                 && (info.uses_ip() || info.is_connectionless())
                 && !info.domain().ends_with("-xrc")
         });
-        offers.sort_by_key(|info| {
-            (info.provider().ends_with(RXM), !info.source().is_some_and(|at| at.is_ipv4()))
-        });
         Ok(offers)
     }
 
-    /// The best offer that fits the options, with queues of `depth` if it can have them.
-    pub(crate) fn choose(&self, options: &Options, depth: usize) -> Result<Info, SetupError> {
-        let provider = options.provider.as_deref();
-        let deep = if depth > USUAL_DEPTH { self.offers(provider, depth) } else { Ok(Vec::new()) };
-        let mut offers = deep.map_err(open_failed)?;
-        offers.append(&mut self.offers(provider, 0).map_err(open_failed)?);
-        // The sort is stable, so within a provider the deep offers stay first.
-        offers.sort_by_key(|info| PREFERENCE.iter().position(|name| *name == provider_of(info)));
-        if offers.is_empty() {
-            let usable = self.providers()?.join(", ");
-            let usable = if usable.is_empty() { "none" } else { &usable };
-            let detail =
-                format!("{:?} is not among those of {self}: {usable}", provider.unwrap_or("any"));
-            return Err(NO_PROVIDER.at(Step::Open).explain(detail));
-        }
-        let Some(wanted) = &options.device else { return Ok(offers.swap_remove(0)) };
-        let addresses = addresses_of(wanted);
+    /// Calls `open` with the offers of the best provider that fit the options, best first. There is
+    /// at least one. A provider that was not named is passed over if this job may not use it.
+    pub(crate) fn open_best<T>(
+        &self,
+        options: &Options,
+        depth: usize,
+        open: impl Fn(Vec<Info>) -> Result<T, SetupError>,
+    ) -> Result<T, SetupError> {
+        let named = options.provider.as_deref();
+        let addresses = options.device.as_deref().map(addresses_of).unwrap_or_default();
         let fits = |info: &Info| {
-            info.domain() == *wanted || info.source().is_some_and(|at| addresses.contains(&at.ip()))
+            options.device.as_ref().is_none_or(|wanted| info.domain() == *wanted)
+                || info.source().is_some_and(|at| addresses.contains(&at.ip()))
         };
-        match offers.iter().position(fits) {
-            Some(position) => Ok(offers.swap_remove(position)),
-            None => {
-                let mut names: Vec<_> = offers.iter().map(Info::domain).collect();
-                names.sort();
-                names.dedup();
-                Err(NO_DEVICE
-                    .at(Step::Open)
-                    .explain(format!("{wanted:?} is not among {}", names.join(", "))))
+        let (mut devices, mut refusal) = (Vec::new(), None);
+        for name in candidates(named) {
+            let mut offers = self.offers(name, depth).map_err(open_failed)?;
+            devices.extend(offers.iter().map(Info::domain));
+            offers.retain(fits);
+            if offers.is_empty() {
+                continue;
+            }
+            match open(offers).map_err(|error| with_setup_advice(name, error)) {
+                Err(error) if named.is_none() && error.raw().is_some_and(is_not_set_up) => {
+                    tracing::warn!(%error, "trying the next provider");
+                    refusal.get_or_insert(error);
+                }
+                opened => return opened,
             }
         }
+        refusal.map_or(Ok(()), Err)?;
+        if let Some(wanted) = options.device.as_ref().filter(|_| !devices.is_empty()) {
+            devices.sort();
+            devices.dedup();
+            let detail = format!("{wanted:?} is not among {}", devices.join(", "));
+            return Err(NO_DEVICE.at(Step::Open).explain(detail));
+        }
+        let usable = self.providers()?.join(", ");
+        let usable = if usable.is_empty() { "none" } else { &usable };
+        let detail = format!("{:?} is not among those of {self}: {usable}", named.unwrap_or("any"));
+        Err(NO_PROVIDER.at(Step::Open).explain(detail))
     }
+}
+
+/// What cxi answers to a job without a VNI.
+fn is_not_set_up(raw: RawError) -> bool {
+    (raw.call, raw.err) == (Some(Call::Domain), errno::ENOSYS)
+}
+
+fn with_setup_advice(provider: &str, error: SetupError) -> SetupError {
+    let Some(raw) = error.raw().filter(|raw| is_not_set_up(*raw)) else { return error };
+    let advice = KnownProvider::of(provider).setup_advice();
+    NOT_SET_UP.at(Step::Open).with_raw(raw).explain(format!("{provider}. {advice}"))
+}
+
+/// An address that no other network reaches, and that the kernel gives an interface unasked.
+pub(crate) fn is_link_local(ip: IpAddr) -> bool {
+    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+}
+
+/// Puts the fastest device that was given an address first. Otherwise the order stays.
+fn rank(offers: &mut [Info], adapters: &[Adapter]) {
+    offers.sort_by_cached_key(|info| {
+        let ip = info.source().map(|at| at.ip());
+        (
+            info.provider().ends_with(RXM),
+            ip.is_some_and(is_link_local),
+            Reverse(speed_of(adapters, &info.domain())),
+            !ip.is_some_and(|ip| ip.is_ipv4()),
+        )
+    });
 }
 
 /// The addresses that an interface's name, or an address in text, stands for.

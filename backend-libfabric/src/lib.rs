@@ -12,6 +12,7 @@
 //! # Ok::<(), evfab_api::SetupError>(())
 //! ```
 
+mod adapters;
 mod connected;
 mod connectionless;
 mod discovery;
@@ -19,17 +20,27 @@ mod discovery;
 mod ffi;
 #[allow(unsafe_code)]
 mod host;
+#[allow(unsafe_code)]
+mod interpose;
 mod library;
 mod offload;
 mod options;
 mod os;
 #[allow(unsafe_code)]
 mod provider;
+mod providers;
+mod settings;
+mod traffic_class;
+mod workarounds;
 
+pub use adapters::{Adapter, AdapterKind, AdapterPort};
 pub use discovery::Device;
 pub use library::Library;
 pub use options::Options;
 pub use provider::LibfabricProvider;
+pub use providers::{KnownProvider, Weakness};
+pub use traffic_class::TrafficClass;
+pub use workarounds::Workaround;
 
 /// A transport over libfabric, from [`Options::open`].
 pub type LibfabricTransport = evfab_api::provider::Engine<LibfabricProvider>;

@@ -8,25 +8,15 @@ use evfab_api::provider::Cause;
 use evfab_api::{ErrorKind, SetupError, Step};
 use libfabric_sys::LoadError;
 
-use crate::ffi::Api;
-use crate::{host, lock};
+use crate::ffi::{Api, Query};
+use crate::interpose::sockets;
+use crate::settings::Intent;
+use crate::{Adapter, host, lock};
 
 /// The variable that names the library when the program does not.
 const PATH_VARIABLE: &str = "EVFAB_LIBFABRIC";
 const DEFAULT_NAME: &str = "libfabric.so.1";
 const OLDEST: (u32, u32) = (1, 15);
-
-/// Read by libfabric and its dependencies as they start.
-const SETTINGS: &[(&str, &str)] = &[
-    // With the cache, verbs grants peers every right, and keeps granting it after deregistration.
-    ("FI_MR_CACHE_MAX_COUNT", "0"),
-    // Otherwise libinfinipath takes over six signals.
-    ("IPATH_NO_BACKTRACE", "1"),
-];
-/// By default rxm asks for a completion queue for 1,024 peers, several times what soft-RoCE has room
-/// for, and pins 64 MiB of receives. These hold where the user has not set them.
-const FOR_SOFT_ROCE: [(&str, &str); 2] =
-    [("FI_UNIVERSE_SIZE", "127"), ("FI_OFI_RXM_MSG_RX_SIZE", "128")];
 
 static NOT_INSTALLED: Cause = Cause::lasting(
     ErrorKind::Unavailable,
@@ -61,35 +51,44 @@ struct Loaded {
     api: Api,
     path: PathBuf,
     version: (u32, u32),
+    /// The receiver-not-ready code that it was started with, if evfab gave one.
+    rnr_code: Option<u8>,
 }
 
 impl Library {
     /// Loads the file that `EVFAB_LIBFABRIC` names, or else the system's `libfabric.so.1`.
     pub fn load() -> Result<Self, SetupError> {
-        match std::env::var_os(PATH_VARIABLE).filter(|path| !path.is_empty()) {
-            Some(path) => Self::load_from(path),
-            None => Self::start(Path::new(DEFAULT_NAME), &NOT_INSTALLED),
-        }
+        Self::load_for(None, Intent::default())
     }
 
     /// Loads this file and no other. Its code runs in your process, so trust it as you would one
     /// that you link.
     pub fn load_from(path: impl AsRef<Path>) -> Result<Self, SetupError> {
-        // A bare name would be searched for, and could match another library that is loaded.
-        let path = path.as_ref();
-        Self::start(
-            &std::path::absolute(path).unwrap_or_else(|_| Path::new(".").join(path)),
-            &BAD_FILE,
-        )
+        Self::load_for(Some(path.as_ref()), Intent::default())
     }
 
-    fn start(path: &Path, if_absent: &'static Cause) -> Result<Self, SetupError> {
+    pub(crate) fn load_for(file: Option<&Path>, intent: Intent<'_>) -> Result<Self, SetupError> {
+        let variable = std::env::var_os(PATH_VARIABLE).filter(|path| !path.is_empty());
+        let Some(file) = file.or(variable.as_deref().map(Path::new)) else {
+            return Self::start(Path::new(DEFAULT_NAME), &NOT_INSTALLED, intent);
+        };
+        // A bare name would be searched for, and could match another library that is loaded.
+        let file = std::path::absolute(file).unwrap_or_else(|_| Path::new(".").join(file));
+        Self::start(&file, &BAD_FILE, intent)
+    }
+
+    fn start(
+        path: &Path,
+        if_absent: &'static Cause,
+        intent: Intent<'_>,
+    ) -> Result<Self, SetupError> {
         let mut loaded = lock(&LOADED);
         if let Some((_, library)) = loaded.iter().find(|(name, _)| name == path) {
             return Ok(*library);
         }
         let first = loaded.first().map(|(_, library)| *library);
-        let api = host::keeping_handlers(|| host::with_variables(&settings(), || Api::load(path)))
+        let variables = intent.variables(&Adapter::all());
+        let api = starting(&variables, || Api::load(path))
             .map_err(|error| explain(path, &error, if_absent, first))?;
         host::exit::guard_library();
         let (version, file) = (api.version(), api.file().unwrap_or_else(|| path.into()));
@@ -97,7 +96,18 @@ impl Library {
             let found = format!("{file:?} is {}.{}", version.0, version.1);
             return Err(TOO_OLD.at(Step::Load).explain(found));
         }
-        let library = Self(Box::leak(Box::new(Loaded { api, path: file, version })));
+        sockets::install(&file);
+        // Under another name, the same file has started already, and has read its settings then.
+        let earlier = loaded.iter().map(|(_, library)| *library).find(|known| known.path() == file);
+        let rnr_code = intent.rnr_code;
+        let library = earlier.unwrap_or_else(|| {
+            Self(Box::leak(Box::new(Loaded { api, path: file, version, rnr_code })))
+        });
+        if rnr_code.is_some() {
+            // Newer versions of verbs read their settings at their first query.
+            let query = Query { provider: "verbs", ..Query::default() };
+            drop(starting(&variables, || library.api().query(&query)));
+        }
         tracing::debug!(%library, "loaded");
         loaded.push((path.into(), library));
         Ok(library)
@@ -113,19 +123,19 @@ impl Library {
         self.0.version
     }
 
+    pub(crate) fn rnr_code(&self) -> Option<u8> {
+        self.0.rnr_code
+    }
+
     pub(crate) fn api(&self) -> &'static Api {
         &self.0.api
     }
 }
 
-fn settings() -> Vec<(&'static str, &'static str)> {
-    let devices = std::fs::read_dir("/sys/class/infiniband").into_iter().flatten().flatten();
-    let kinds: Vec<_> = devices
-        .map(|device| std::fs::read_to_string(device.path().join("node_desc")).unwrap_or_default())
-        .collect();
-    let only_soft_roce = !kinds.is_empty() && kinds.iter().all(|kind| kind.trim() == "rxe");
-    let more = FOR_SOFT_ROCE.iter().filter(|(name, _)| only_soft_roce && !host::is_set(name));
-    SETTINGS.iter().chain(more).copied().collect()
+/// Runs code of a library that may read its settings and install signal handlers.
+fn starting<R>(variables: &[(&str, String)], action: impl FnOnce() -> R) -> R {
+    let variables: Vec<_> = variables.iter().map(|(name, value)| (*name, &**value)).collect();
+    host::keeping_handlers(|| host::with_variables(&variables, || host::uninterrupted(action)))
 }
 
 fn explain(

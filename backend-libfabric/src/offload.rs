@@ -6,8 +6,9 @@ use std::task::Waker;
 
 use crate::lock;
 
-/// Threads of one transport. They start on demand, and end when there is nothing to do.
-const MAX_THREADS: usize = 64;
+/// Threads of one transport. They start on demand, and end when there is nothing to do. A connect to
+/// a dead host can hold one for seconds, so there are enough for a large cluster that is down.
+const MAX_THREADS: usize = 1024;
 
 type Job<T> = Box<dyn FnOnce() -> T + Send>;
 
@@ -70,5 +71,28 @@ impl<T> Drop for Offload<T> {
     fn drop(&mut self) {
         let unstarted = std::mem::take(&mut lock(&self.state).jobs);
         drop(unstarted);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::RwLock;
+    use std::time::{Duration, Instant};
+
+    use super::*;
+
+    #[test]
+    fn a_call_does_not_wait_for_hundreds_that_block() {
+        let (offload, gate) = (Offload::new(Waker::noop().clone()), Arc::new(RwLock::new(())));
+        let _closed = gate.write().unwrap();
+        for gate in std::iter::repeat_n(gate.clone(), 300) {
+            offload.run(move || gate.read().map(|_| "dead").unwrap_or_default());
+        }
+        offload.run(|| "living");
+        let began = Instant::now();
+        while !offload.has_results() && began.elapsed() < Duration::from_secs(60) {
+            std::thread::yield_now();
+        }
+        assert_eq!(offload.next_result(), Some("living"));
     }
 }

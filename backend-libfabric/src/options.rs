@@ -1,20 +1,30 @@
+use std::path::PathBuf;
+use std::time::Duration;
+
 use evfab_api::provider::Engine;
 use evfab_api::{SetupError, TransportOptions};
 
-use crate::{LibfabricProvider, LibfabricTransport, Library};
+use crate::settings::{Intent, rnr_code};
+use crate::{LibfabricProvider, LibfabricTransport, Library, TrafficClass};
 
 /// Which libfabric, provider and device to open. What is left out, evfab picks;
 /// [`Transport::info`](evfab_api::Transport::info) then says what it picked.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
-    pub(crate) library: Option<Library>,
+    library: Option<Library>,
+    library_file: Option<PathBuf>,
     pub(crate) provider: Option<String>,
     pub(crate) device: Option<String>,
     pub(crate) transport: TransportOptions,
     pub(crate) busy_poll: bool,
+    pub(crate) traffic_class: Option<TrafficClass>,
+    receiver_not_ready_delay: Option<Duration>,
 }
 
 impl Options {
+    /// The most that [`receiver_not_ready_delay`](Self::receiver_not_ready_delay) takes.
+    pub const LONGEST_RNR_DELAY: Duration = Duration::from_micros(655_360);
+
     /// The library of [`Library::load`], with its best provider: the first of
     /// [`Library::providers`].
     pub fn new() -> Self {
@@ -27,6 +37,12 @@ impl Options {
         Self { library: Some(library), ..self }
     }
 
+    /// Uses the library in this file, as [`Library::load_from`] would load it.
+    #[must_use]
+    pub fn library_file(self, path: impl Into<PathBuf>) -> Self {
+        Self { library: None, library_file: Some(path.into()), ..self }
+    }
+
     /// Uses this provider, such as `verbs`, `tcp` or `shm`, and never another in its place.
     ///
     /// Its connected endpoints are used if it has any, and its connectionless ones otherwise.
@@ -36,10 +52,31 @@ impl Options {
         Self { provider: Some(name.into()), ..self }
     }
 
-    /// Uses this device (`mlx5_0`), network interface (`ib0`) or local IP address.
+    /// Uses this device (`mlx5_0`), network interface (`ib0`) or local IP address, and no other.
+    ///
+    /// Without it, verbs uses every device that has an address, and prefers the fastest.
     #[must_use]
     pub fn device(self, name: impl Into<String>) -> Self {
         Self { device: Some(name.into()), ..self }
+    }
+
+    /// Asks the network for this class of service. A lossless RoCE network usually protects only one.
+    ///
+    /// Opening fails on a provider that would ignore the class. Give both ends the same.
+    #[must_use]
+    pub fn traffic_class(self, class: TrafficClass) -> Self {
+        Self { traffic_class: Some(class), ..self }
+    }
+
+    /// On verbs, how long a peer's adapter waits before it sends a message again that found no
+    /// receive posted here. It is rounded up to one of InfiniBand's steps, from 10 µs to 655.36 ms.
+    /// libfabric's default is 640 µs. Other providers have no such wait.
+    ///
+    /// libfabric takes it only as it starts. So the options that first load a library set it for the
+    /// whole process, and opening with another delay fails.
+    #[must_use]
+    pub fn receiver_not_ready_delay(self, delay: Duration) -> Self {
+        Self { receiver_not_ready_delay: Some(delay), ..self }
     }
 
     /// Sets queue depths and other sizes.
@@ -64,6 +101,16 @@ impl Options {
     /// Opens only the layer below the engine, to wrap it in
     /// [`Faulty`](evfab_api::provider::Faulty) or to study it.
     pub fn open_provider(&self) -> Result<LibfabricProvider, SetupError> {
-        LibfabricProvider::open(self.library.map_or_else(Library::load, Ok)?, self)
+        LibfabricProvider::open(self.load_library()?, self)
+    }
+
+    /// The library that [`open`](Self::open) uses. If this loads it, it starts with the settings that
+    /// suit these options.
+    pub fn load_library(&self) -> Result<Library, SetupError> {
+        let rnr_code = self.receiver_not_ready_delay.map(rnr_code).transpose()?;
+        let intent = Intent { provider: self.provider.as_deref(), rnr_code };
+        let load = || Library::load_for(self.library_file.as_deref(), intent);
+        let library = self.library.map_or_else(load, Ok)?;
+        intent.check(library).map(|()| library)
     }
 }

@@ -1,4 +1,4 @@
-//! One provider type for both kinds of endpoint.
+//! One provider type for every kind of endpoint.
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -8,10 +8,13 @@ use evfab_api::provider::{
     Batch, ControlEvent, Dialect, OpId, OsSleeper, Polled, Provider, Quirks, Registered,
     RegistrationFailure, RemoteAddress, Segment, SendMode, Sleeper,
 };
-use evfab_api::{Access, Address, HandleId, RawError, SetupError, Time, TransportInfo};
+use evfab_api::{
+    Access, Address, HandleId, RawError, RemoteHandle, SetupError, Time, TransportInfo,
+};
 
-use crate::connected::Connected;
+use crate::connected::{Connected, MultiDevice};
 use crate::connectionless::Connectionless;
+use crate::ffi::Info;
 use crate::{Library, Options};
 
 /// The [`Provider`] over libfabric, from [`Options::open_provider`].
@@ -20,16 +23,27 @@ pub struct LibfabricProvider(Endpoints);
 enum Endpoints {
     Connected(Connected),
     Connectionless(Connectionless),
+    MultiDevice(MultiDevice),
 }
 
 impl LibfabricProvider {
     pub(crate) fn open(library: Library, options: &Options) -> Result<Self, SetupError> {
-        let offer = library.choose(options, Connected::depth_for(&options.transport))?;
-        let provider = Self(if offer.is_connectionless() {
-            Endpoints::Connectionless(Connectionless::open(library, offer, options)?)
-        } else {
-            Endpoints::Connected(Connected::open(library, offer, options)?)
-        });
+        let open = |offers: Vec<Info>| {
+            Ok(Self(if offers[0].is_connectionless() {
+                Endpoints::Connectionless(Connectionless::open(library, offers, options)?)
+            } else {
+                match <[_; 1]>::try_from(Connected::open_each(library, offers, options)?) {
+                    Ok([only]) => Endpoints::Connected(only),
+                    Err(several) => Endpoints::MultiDevice(MultiDevice::new(several)),
+                }
+            }))
+        };
+        let provider =
+            library.open_best(options, Connected::depth_for(&options.transport), open)?;
+        for workaround in library.workarounds_off(&provider.info().backend) {
+            let without = workaround.without;
+            tracing::warn!(%library, "a workaround is off, as this version is new to evfab. {without}");
+        }
         tracing::debug!(transport = %provider.info(), %library, "opened");
         Ok(provider)
     }
@@ -47,6 +61,7 @@ macro_rules! either {
         match $endpoints {
             Endpoints::Connected(provider) => provider.$method($($argument),*),
             Endpoints::Connectionless(provider) => provider.$method($($argument),*),
+            Endpoints::MultiDevice(provider) => provider.$method($($argument),*),
         }
     };
 }
@@ -80,6 +95,10 @@ unsafe impl Provider for LibfabricProvider {
     #[inline]
     fn coarse_now(&self) -> Time {
         OsSleeper::coarse_now()
+    }
+
+    fn handle_on(&self, channel: HandleId, handle: RemoteHandle) -> RemoteHandle {
+        either!(&self.0, handle_on(channel, handle))
     }
 
     forward! {

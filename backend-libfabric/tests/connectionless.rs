@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use evfab_api::prelude::*;
 use evfab_api::{AcceptOptions, Capabilities, ConnectOptions, ErrorKind, Event, EventKind};
-use evfab_libfabric::{LibfabricTransport, Library, Options};
+use evfab_libfabric::{LibfabricTransport, Library, Options, TrafficClass};
 use evfab_test_support::*;
 
 const MOMENT: Duration = Duration::from_millis(100);
@@ -23,6 +23,9 @@ const SERVER: &str = "EVFAB_TEST_SERVER";
 const ADDRESSES: usize = 0;
 const SENDS: usize = 8;
 const OWN_PACKETS: usize = 16;
+/// The fields of `state` in `disguised.c`.
+const HAS_VNI: usize = 0;
+const TRAFFIC_CLASS: usize = 8;
 
 type Fabrics = Pair<LibfabricTransport>;
 
@@ -116,20 +119,47 @@ fn a_provider_gets_all_that_it_may_demand_and_addresses_leave_with_their_last_ch
 }
 
 #[test]
-fn efa_is_used_as_its_source_requires() {
+fn efa_and_cxi_are_used_as_their_source_requires() {
     alone(|| {
-        let Some((library, _)) = shim::load("efa.c").filter(|_| !in_guest()) else { return };
-        let open = || Options::new().library(library).provider("efa").open().unwrap();
-        let mut pair = Pair::new(open(), open());
-        // This channel keeps the server's endpoint open.
-        let _first = pair.link().unwrap();
-        let _first_client = replace_client(&mut pair, open());
-        for _ in 0..2 {
-            let link = pair.link().unwrap();
-            pair.exchange(&link, 50_000).unwrap();
-            end_link(&mut pair, link);
-            pair.idle(MOMENT);
+        let Some((library, state)) = shim::load("disguised.c").filter(|_| !in_guest()) else {
+            return;
+        };
+        state.store_u64(HAS_VNI, 1).unwrap();
+        for (provider, class, label) in [
+            ("efa", TrafficClass::LowLatency, libfabric_sys::FI_TC_LOW_LATENCY),
+            ("cxi", TrafficClass::BulkData, libfabric_sys::FI_TC_BULK_DATA),
+        ] {
+            let options = Options::new().library(library).provider(provider).traffic_class(class);
+            let open = || options.open().unwrap();
+            let mut pair = Pair::new(open(), open());
+            // This channel keeps the server's endpoint open.
+            let _first = pair.link().unwrap();
+            let _first_client = replace_client(&mut pair, open());
+            for _ in 0..2 {
+                let link = pair.link().unwrap();
+                pair.exchange(&link, 50_000).unwrap();
+                end_link(&mut pair, link);
+                pair.idle(MOMENT);
+            }
+            assert_eq!(state.load_u64(TRAFFIC_CLASS).unwrap(), label.into());
+            let error = options.traffic_class(TrafficClass::Dscp(26)).open().unwrap_err();
+            assert!(error.to_string().contains("takes best-effort, low-latency"), "{error}");
         }
+    });
+}
+
+#[test]
+fn cxi_is_the_default_only_for_a_job_that_has_a_vni() {
+    alone(|| {
+        let Some((library, state)) = shim::load("disguised.c").filter(|_| !in_guest()) else {
+            return;
+        };
+        let options = Options::new().library(library);
+        assert_eq!(options.open().unwrap().info().backend, "efa");
+        let error = options.clone().provider("cxi").open().unwrap_err();
+        assert!(error.to_string().contains("gets a VNI"), "{error}");
+        state.store_u64(HAS_VNI, 1).unwrap();
+        assert_eq!(options.open().unwrap().info().backend, "cxi");
     });
 }
 
@@ -339,16 +369,13 @@ fn the_locks_that_a_killed_peer_held_are_opened() {
         return std::thread::sleep(PATIENCE);
     }
     let offset = match library().filter(|_| has_shm()).map(|library| library.version()) {
-        Some((1, 15..=17)) => 24,
-        Some((1, 22)) => 56,
+        Some((1, 15..=20)) => 24,
+        Some((1, 21..) | (2, 0..=4)) => 56,
         Some((2, 6)) => 64,
         _ => return not_here("the place of shm's lock is not known"),
     };
     alone(|| {
-        std::thread::spawn(|| {
-            std::thread::sleep(PATIENCE);
-            std::process::abort();
-        });
+        abort_after(PATIENCE);
         let mut pair = pair_on("shm");
         let acceptor = pair.listen().unwrap();
         let (mut peer, channel) = connected_client(&mut pair, &acceptor);

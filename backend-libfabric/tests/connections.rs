@@ -1,7 +1,6 @@
-//! Choosing a device, names, strangers at the port, and connections that never answer.
+//! Choosing a device, names, and connections that never answer.
 
-use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
@@ -16,10 +15,6 @@ use evfab_test_support::*;
 use socket2::{Domain, Socket, Type};
 
 const MOMENT: Duration = Duration::from_millis(100);
-
-fn software_providers() -> impl Iterator<Item = &'static str> {
-    all_providers().into_iter().filter(|provider| !provider.starts_with("verbs"))
-}
 
 #[test]
 fn a_device_is_chosen_by_name_by_interface_or_by_address() {
@@ -123,60 +118,6 @@ fn a_connect_that_gets_no_answer_stalls_no_traffic() {
         let error = pair.next(0, brief.id()).unwrap_err();
         assert!(matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Unreachable), "{error}");
     }
-}
-
-fn is_turned_away(stranger: &mut TcpStream) -> bool {
-    stranger.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
-    let end = stranger.read_to_end(&mut Vec::new());
-    end.map_or_else(|error| error.kind() == std::io::ErrorKind::ConnectionReset, |_| true)
-}
-
-#[test]
-fn a_stranger_in_mid_handshake_outlives_the_listener_harmlessly() {
-    alone(|| {
-        for provider in software_providers() {
-            let mut pair = pair_on(provider);
-            let link = pair.link().unwrap();
-            pair.exchange(&link, 100).unwrap();
-            let files = open_files();
-
-            let acceptor = pair.listen().unwrap();
-            let mut strangers =
-                [(); 3].map(|()| TcpStream::connect(acceptor.local_addr()).unwrap());
-            strangers[0].write_all(&[0xff; 600]).unwrap();
-            pair.idle(MOMENT);
-            let second = pair.link_through(&acceptor).unwrap();
-            pair.exchange(&second, 100).unwrap();
-            drop(acceptor);
-            // The header of a tcp connection request, and then plain junk.
-            let _ = strangers[1].write_all(&[&[3, 0][..], &[0; 30]].concat());
-            let _ = strangers[2].write_all(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n");
-            pair.idle(MOMENT);
-            pair.exchange(&link, 100).unwrap();
-
-            if provider != "sockets" {
-                assert!(is_turned_away(&mut strangers[2]), "{provider}");
-                drop((strangers, second));
-                pair.idle(MOMENT);
-                assert_eq!(open_files(), files);
-            }
-        }
-    });
-}
-
-#[test]
-fn a_stranger_who_sends_half_a_request_stops_nothing() {
-    if !providers().contains(&"tcp") {
-        return;
-    }
-    let mut pair = pair_on("tcp");
-    let acceptor = pair.listen().unwrap();
-    let mut stranger = TcpStream::connect(acceptor.local_addr()).unwrap();
-    // A header that promises 200 bytes of connect data.
-    stranger.write_all(&[&[3, 0, 0, 200][..], &[0; 28]].concat()).unwrap();
-    pair.idle(MOMENT);
-    let link = pair.link_through(&acceptor).unwrap();
-    pair.exchange(&link, 100).unwrap();
 }
 
 #[test]

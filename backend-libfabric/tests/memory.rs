@@ -20,13 +20,6 @@ fn adopt(start: *mut std::ffi::c_void, len: usize) -> SharedMemory {
     unsafe { SharedMemory::from_raw(NonNull::new(start.cast()).unwrap(), len, ()) }
 }
 
-fn only_in_guest() -> bool {
-    if !in_guest() {
-        not_here("this needs the verbs guest");
-    }
-    in_guest()
-}
-
 #[test]
 fn memory_that_a_provider_would_crash_on_is_refused() {
     alone(|| {

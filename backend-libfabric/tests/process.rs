@@ -1,10 +1,13 @@
 //! libfabric as a guest in the user's process: signals, the environment, exit, and other versions.
 
+use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::RecvTimeoutError;
+use std::time::Duration;
 
 use evfab_api::prelude::*;
-use evfab_api::{ErrorKind, Step};
+use evfab_api::{ErrorKind, EventKind, Step};
 use evfab_libfabric::{Library, Options};
 use evfab_test_support::*;
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -37,6 +40,65 @@ fn the_programs_signal_handlers_and_environment_stay() {
             signal_hook::low_level::raise(signal).unwrap();
             assert!(flag.load(Ordering::SeqCst), "the handler of signal {signal} did not run");
         }
+    });
+}
+
+#[test]
+fn no_socket_survives_exec() {
+    alone(|| {
+        let inherited = || {
+            let listing = Command::new("ls").args(["-l", "/proc/self/fd"]).output().unwrap().stdout;
+            String::from_utf8(listing).unwrap()
+        };
+        let before = inherited().lines().count();
+        for provider in all_providers() {
+            let mut pair = pair_on(provider);
+            let acceptor = pair.listen().unwrap();
+            let link = pair.link_through(&acceptor).unwrap();
+            pair.exchange(&link, 100).unwrap();
+            let listing = inherited();
+            assert_eq!(listing.lines().count(), before, "{provider}: {listing}");
+        }
+    });
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn no_call_fails_because_a_signal_interrupted_it() {
+    extern "C" fn ignore(_: libc::c_int) {}
+    alone(|| {
+        // SAFETY: the handler does nothing. All zeroes is an action without `SA_RESTART`.
+        let this_thread = unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            action.sa_sigaction = ignore as *const () as usize;
+            libc::sigaction(libc::SIGALRM, &action, std::ptr::null_mut());
+            libc::pthread_self()
+        };
+        std::thread::scope(|scope| {
+            let (_going, stop) = std::sync::mpsc::channel::<()>();
+            scope.spawn(move || {
+                while stop.recv_timeout(Duration::from_millis(1)) == Err(RecvTimeoutError::Timeout)
+                {
+                    // SAFETY: the thread outlives this scope.
+                    unsafe { libc::pthread_kill(this_thread, libc::SIGALRM) };
+                }
+            });
+            for provider in all_providers() {
+                let mut pair = pair_on(provider);
+                for _ in 0..10 {
+                    let link = pair.link().unwrap();
+                    pair.exchange(&link, 100_000).unwrap();
+                    pair.ends[0].wait(Some(Duration::from_millis(5)));
+                    link[0].close(Duration::from_secs(60));
+                    for (end, channel) in link.iter().enumerate() {
+                        while !matches!(
+                            pair.next(end, channel.id()),
+                            Ok(EventKind::Closed(_)) | Err(_)
+                        ) {}
+                    }
+                }
+            }
+        });
     });
 }
 

@@ -4,9 +4,10 @@ use std::fmt;
 use std::path::PathBuf;
 use std::process::Command;
 use std::str::FromStr;
+use std::time::Duration;
 
 use evfab_api::{SetupError, Transport, TransportOptions};
-use evfab_libfabric::{LibfabricTransport, Library, Options};
+use evfab_libfabric::{LibfabricTransport, Library, Options, TrafficClass};
 use evfab_sim::Profile;
 
 use crate::failure::Failure;
@@ -55,6 +56,20 @@ pub(crate) struct BackendArgs {
     /// The device, network interface or local IP address to use
     #[arg(long, global = true, value_name = "NAME")]
     device: Option<String>,
+    /// The class of service: dscp:0 to dscp:63 on verbs and tcp; best-effort or low-latency on efa
+    /// and cxi; also dedicated-access or bulk-data on cxi
+    #[arg(long, global = true, value_name = "CLASS")]
+    traffic_class: Option<TrafficClass>,
+    /// On verbs, how long a sender waits for a receiver that is not ready, such as 10us or 5ms
+    #[arg(long, global = true, value_name = "TIME", value_parser = rnr_delay)]
+    rnr_delay: Option<Duration>,
+}
+
+fn rnr_delay(text: &str) -> Result<Duration, String> {
+    let delay = humantime::parse_duration(text.trim()).ok();
+    delay
+        .filter(|delay| *delay <= Options::LONGEST_RNR_DELAY)
+        .ok_or_else(|| "give a time with its unit, from 10us to 655.36ms".into())
 }
 
 impl BackendArgs {
@@ -72,14 +87,25 @@ impl BackendArgs {
     }
 
     pub(crate) fn library(&self) -> Result<Library, SetupError> {
-        self.library_path().map_or_else(Library::load, Library::load_from)
+        let provider = self.backends.iter().find_map(|backend| match backend {
+            Backend::Fabric(provider) => Some(&**provider),
+            Backend::Sim(_) => None,
+        });
+        self.options(provider).load_library()
     }
 
-    /// The library, the device, and `provider` or else the best.
-    pub(crate) fn fabric_options(&self, provider: Option<&str>) -> Result<Options, SetupError> {
-        let options = Options::new().library(self.library()?);
+    fn options(&self, provider: Option<&str>) -> Options {
+        let options = self.library_path().into_iter().fold(Options::new(), Options::library_file);
         let options = provider.into_iter().fold(options, Options::provider);
-        Ok(self.device.iter().fold(options, Options::device))
+        let options = self.device.iter().fold(options, Options::device);
+        let options = self.traffic_class.into_iter().fold(options, Options::traffic_class);
+        self.rnr_delay.into_iter().fold(options, Options::receiver_not_ready_delay)
+    }
+
+    /// All that the user chose, with the library loaded, on `provider` or else the best.
+    pub(crate) fn fabric_options(&self, provider: Option<&str>) -> Result<Options, SetupError> {
+        let options = self.options(provider);
+        options.load_library().map(|library| options.library(library))
     }
 
     /// The provider that was named, for commands that have no meaning on the simulator.
@@ -122,7 +148,7 @@ impl BackendArgs {
         command
     }
 
-    /// This program again, with the same library and device.
+    /// This program again, with the same library, device and settings of the fabric.
     pub(crate) fn this_program(&self) -> Command {
         let mut command = Command::new(std::env::current_exe().unwrap_or_else(|_| "evfab".into()));
         if let Some(path) = self.library_path() {
@@ -130,6 +156,12 @@ impl BackendArgs {
         }
         if let Some(device) = &self.device {
             command.args(["--device", device]);
+        }
+        if let Some(class) = self.traffic_class {
+            command.arg(format!("--traffic-class={class}"));
+        }
+        if let Some(delay) = self.rnr_delay {
+            command.arg(format!("--rnr-delay={}ns", delay.as_nanos()));
         }
         command
     }

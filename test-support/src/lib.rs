@@ -38,6 +38,14 @@ pub fn in_guest() -> bool {
     std::env::var_os("EVFAB_IN_GUEST").is_some()
 }
 
+/// Whether this runs in the guest. Elsewhere it says that the test does not apply.
+pub fn only_in_guest() -> bool {
+    if !in_guest() {
+        not_here("this needs the verbs guest");
+    }
+    in_guest()
+}
+
 /// The library under test.
 pub fn library() -> Option<Library> {
     Library::load().map_err(|error| missing(format_args!("no libfabric ({:?})", error.kind()))).ok()
@@ -71,6 +79,11 @@ pub fn connectionless() -> Vec<&'static str> {
 /// [`providers`], and then [`connectionless`].
 pub fn all_providers() -> Vec<&'static str> {
     [providers(), connectionless()].concat()
+}
+
+/// [`all_providers`], but for verbs.
+pub fn software_providers() -> impl Iterator<Item = &'static str> {
+    all_providers().into_iter().filter(|provider| !provider.starts_with("verbs"))
 }
 
 /// Two transports of one provider.
@@ -111,6 +124,14 @@ pub fn alone(test: impl FnOnce()) {
     for line in stderr.lines().filter(|line| line.starts_with("SKIPPED")) {
         let _ = writeln!(std::io::stderr(), "{line}");
     }
+}
+
+/// Ends this process if it is still there after `time`, for a test that may hang inside libfabric.
+pub fn abort_after(time: std::time::Duration) {
+    std::thread::spawn(move || {
+        std::thread::sleep(time);
+        std::process::abort();
+    });
 }
 
 /// Panics with a process's output if it failed.

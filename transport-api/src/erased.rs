@@ -186,6 +186,7 @@ impl<C: Channel + ?Sized> Channel for Box<C> {
         fn receive(&self, buffer: Buffer, token: u64) -> Result<(), Refused<Buffer>>;
         fn receive_parts(&self, parts: Parts, token: u64) -> Result<(), Refused<Parts>>;
         fn receive_from(&self, pool: &ReceivePool) -> Result<(), Error>;
+        fn handle_for_peer(&self, region: &dyn MemoryRegion) -> Result<RemoteHandle, Error>;
         fn write(
             &self, parts: Parts, target: &RemoteHandle, offset: u64, notification: Option<u32>,
             token: u64

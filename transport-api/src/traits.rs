@@ -165,6 +165,14 @@ pub trait Channel: Debug + 'static {
     /// as `Received` with token 0, and buffers that were not filled go back without an event.
     fn receive_from(&self, pool: &ReceivePool) -> Result<(), Error>;
 
+    /// What this channel's peer needs to read or write `region`.
+    ///
+    /// Each adapter has its own keys. So on a host with several, this can differ from
+    /// [`MemoryRegion::remote_handle`], which is right for only one of them.
+    fn handle_for_peer(&self, region: &dyn MemoryRegion) -> Result<RemoteHandle, Error> {
+        region.remote_handle()
+    }
+
     /// Writes `parts` to the peer's memory at `offset` in `target`. With a `notification`, the
     /// peer's transport gets `Notified` once the data is there.
     fn write(

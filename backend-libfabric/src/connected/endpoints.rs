@@ -1,13 +1,16 @@
 //! Connecting without blocking, the events of endpoints, and closing them.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use evfab_api::provider::{ControlEvent, errno};
 use evfab_api::{Call, HandleId, RawError, Step};
 
+use super::routes::source_towards;
 use super::{Connected, Family};
 use crate::ffi::{Endpoint, Info, Query, RawEvent};
+use crate::interpose::sockets::{PortUse, guarding_ports};
+use crate::interpose::type_of_service::marking;
 use crate::os::resolve;
 
 /// What the provider has for one channel.
@@ -21,6 +24,12 @@ pub(super) struct Slot {
     /// Whether the peer hung up before it was accepted, which the provider may never report.
     pub(super) peer_left: bool,
     pub(super) uses_sink: bool,
+}
+
+impl Slot {
+    pub(super) fn is_taken(&self) -> bool {
+        self.endpoint.is_some() || self.attempt.is_some()
+    }
 }
 
 /// The result of a blocking call.
@@ -38,15 +47,6 @@ pub(super) enum Finished {
         attempt: u64,
         outcome: Result<(), RawError>,
     },
-}
-
-/// The local address that the kernel would use towards `peer`. This sends nothing.
-fn source_towards(peer: SocketAddr) -> std::io::Result<IpAddr> {
-    let any: IpAddr =
-        if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let socket = UdpSocket::bind((if peer.ip().is_loopback() { peer.ip() } else { any }, 0))?;
-    socket.connect(peer)?;
-    Ok(socket.local_addr()?.ip())
 }
 
 impl Connected {
@@ -74,8 +74,9 @@ impl Connected {
 
     fn new_endpoint(&self, mut info: Info) -> Result<Arc<Endpoint>, RawError> {
         info.set_depths(self.depths.0, self.depths.1);
-        let endpoint =
-            Endpoint::open(&self.completions, &self.events, info).map_err(|(raw, _)| raw)?;
+        let endpoint = marking(self.type_of_service, || {
+            Endpoint::open(&self.completions, &self.events, info).map_err(|(raw, _)| raw)
+        })?;
         endpoint.enable().map(|()| Arc::new(endpoint))
     }
 
@@ -95,18 +96,18 @@ impl Connected {
     pub(super) fn start_connecting(
         &mut self,
         channel: HandleId,
+        source: Option<IpAddr>,
         peer: SocketAddr,
         data: &[u8],
     ) -> Result<(), RawError> {
         let offer = &self.completions.domain.fabric.info;
-        let source = self.source.filter(|source| source.is_ipv4() == peer.is_ipv4());
         let with_port = |ip| SocketAddr::new(ip, 0);
         let (attempt, data) = (self.last_serial + 1, data.to_vec());
+        if self.family.connects_without_blocking(self.library.version()) {
+            let info = offer.with_addresses(source.map(with_port), Some(peer))?;
+            return self.dial(channel, info, peer, &data);
+        }
         match self.family {
-            Family::Tcp => {
-                let info = offer.with_addresses(source.map(with_port), Some(peer))?;
-                return self.dial(channel, info, peer, &data);
-            }
             // Its `fi_connect` blocks, and the peer connects back to the source address.
             Family::Sockets => {
                 let source = source.map_or_else(|| source_towards(peer), Ok).map_err(|error| {
@@ -118,15 +119,18 @@ impl Connected {
                 let endpoint =
                     self.new_endpoint(offer.with_addresses(Some(with_port(source)), Some(peer))?)?;
                 self.install(channel, endpoint.clone());
+                let (library, family) = (self.library, Some(self.family));
                 self.offload.run(move || Finished::Dialled {
                     channel,
                     attempt,
-                    outcome: endpoint.connect(peer, &data),
+                    outcome: guarding_ports(library, family, PortUse::Data, || {
+                        endpoint.connect(peer, &data)
+                    }),
                 });
             }
             // Finding the route takes seconds if the peer is down. Once the kernel knows it, the
             // same search inside `fi_endpoint` returns at once.
-            Family::Verbs | Family::Other => {
+            _ => {
                 let (api, provider, domain) =
                     (self.library.api(), offer.provider(), offer.domain());
                 self.offload.run(move || {

@@ -11,7 +11,7 @@ use evfab_api::{
     Access, Address, Call, HandleId, Memory, RawError, SetupError, Time, TransportInfo,
 };
 
-use super::{Connected, Family};
+use super::{Connected, Family, Listener, routes};
 use crate::ffi::{Context, Endpoint, MemoryRegion, RawCompletion};
 
 /// Odd, so that adding it visits every key before it repeats one.
@@ -111,7 +111,7 @@ unsafe impl Provider for Connected {
     }
 
     fn listen(&mut self, listener: HandleId, address: &Address) -> Result<SocketAddr, SetupError> {
-        self.start_listener(listener, address)
+        routes::listen(std::slice::from_mut(self), listener, address)
     }
 
     fn close_listener(&mut self, listener: HandleId) {
@@ -128,7 +128,8 @@ unsafe impl Provider for Connected {
         peer: SocketAddr,
         data: &[u8],
     ) -> Result<(), RawError> {
-        self.start_connecting(channel, peer, data)
+        let (_, source) = routes::route(std::slice::from_ref(self), peer);
+        self.start_connecting(channel, source, peer, data)
     }
 
     fn accept(&mut self, request: u64, channel: HandleId, data: &[u8]) -> Result<(), RawError> {
@@ -283,7 +284,7 @@ unsafe impl Provider for Connected {
     }
 
     fn try_wait(&mut self) -> bool {
-        let listeners = self.listeners.iter().map(|listener| &listener.endpoint.queue);
+        let listeners = self.listeners.iter().filter_map(Listener::queue);
         !self.offload.has_results()
             && self.shutdown_due.is_none()
             && (!self.wakes() || self.completions.try_wait(listeners.chain([&*self.events])))

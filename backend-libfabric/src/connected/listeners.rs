@@ -7,26 +7,35 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use evfab_api::provider::{ControlEvent, errno};
-use evfab_api::{Address, Call, HandleId, RawError, SetupError, Step};
+use evfab_api::{Call, HandleId, RawError, SetupError, Step};
 
 use super::{Connected, Family};
-use crate::ffi::{Endpoint, PassiveEndpoint, RawEvent, RawRequest};
-use crate::host;
-use crate::os::{has_hung_up, listening_address, os_error, watch};
+use crate::ffi::{Endpoint, EventQueue, PassiveEndpoint, RawEvent, RawRequest};
+use crate::interpose::sockets::{PortUse, guarding_ports};
+use crate::interpose::type_of_service::marking;
+use crate::os::{has_hung_up, os_error, watch};
+use crate::workarounds::sockets_request::socket_of;
+use crate::workarounds::tcp_handshakes::end_handshakes;
 
 /// Bounds the clearing up of a listener that strangers keep connecting to.
 const CLOSING_ROUNDS: usize = 4096;
 const LONGEST_CALL: Duration = Duration::from_secs(1);
 
+/// One address of an acceptor.
 pub(super) struct Listener {
     id: HandleId,
     address: SocketAddr,
-    pub(super) endpoint: PassiveEndpoint,
+    endpoint: PassiveEndpoint,
+    has_failed: bool,
     watch: Option<usize>,
     requests: BTreeMap<u64, RawRequest>,
 }
 
 impl Listener {
+    pub(super) fn queue(&self) -> Option<&EventQueue> {
+        (!self.has_failed).then_some(&self.endpoint.queue)
+    }
+
     /// tcp needs one read to accept a socket, and another to get its request.
     fn read(&self) -> Result<Option<RawEvent>, RawError> {
         self.endpoint
@@ -35,7 +44,7 @@ impl Listener {
             .map_or_else(|| self.endpoint.queue.read(), |event| Ok(Some(event)))
     }
 
-    fn turn_everyone_away(&mut self, family: Family) {
+    fn turn_everyone_away(&mut self) {
         for request in std::mem::take(&mut self.requests).into_values() {
             let _ = self.endpoint.reject(request, &[]);
         }
@@ -43,9 +52,7 @@ impl Listener {
             match self.read() {
                 Ok(Some(RawEvent::Request(request, _))) => drop(self.endpoint.reject(request, &[])),
                 Ok(Some(_)) => {}
-                Ok(None)
-                    if family == Family::Tcp
-                        && host::end_handshakes(self.endpoint.queue.wait_fd()) > 0 => {}
+                Ok(None) if end_handshakes(&self.endpoint) > 0 => {}
                 Ok(None) | Err(_) => return,
             }
         }
@@ -71,9 +78,8 @@ impl Connected {
     pub(super) fn start_listener(
         &mut self,
         id: HandleId,
-        address: &Address,
+        address: SocketAddr,
     ) -> Result<SocketAddr, SetupError> {
-        let address = listening_address(address, self.source)?;
         self.bind(id, address).map_err(|raw| {
             // sockets gives EINVAL whatever went wrong, so the kernel is asked for the reason.
             let hidden = self.family == Family::Sockets && raw.err == errno::EINVAL;
@@ -86,15 +92,15 @@ impl Connected {
 
     fn bind(&mut self, id: HandleId, address: SocketAddr) -> Result<SocketAddr, RawError> {
         let fabric = &self.completions.domain.fabric;
-        let endpoint =
-            PassiveEndpoint::open(fabric, fabric.info.with_addresses(Some(address), None)?)?;
-        let address = endpoint.listen()?;
-        if self.family == Family::Tcp {
-            host::bound_handshakes(endpoint.queue.wait_fd());
-        }
+        let info = fabric.info.with_addresses(Some(address), None)?;
+        let endpoint = marking(self.type_of_service, || PassiveEndpoint::open(fabric, info))?;
+        let address = guarding_ports(self.library, Some(self.family), PortUse::Requests, || {
+            endpoint.listen()
+        })?;
         let watch =
             self.wakes().then(|| watch(&self.sleeper, endpoint.queue.wait_fd())).transpose()?;
-        self.listeners.push(Listener { id, address, endpoint, watch, requests: BTreeMap::new() });
+        let (has_failed, requests) = Default::default();
+        self.listeners.push(Listener { id, address, endpoint, has_failed, watch, requests });
         Ok(address)
     }
 
@@ -102,7 +108,7 @@ impl Connected {
         for mut listener in self.listeners.extract_if(.., |listener| listener.id == id) {
             // The first round brings the requests that are on their way into the queue.
             for _ in 0..2 {
-                listener.turn_everyone_away(self.family);
+                listener.turn_everyone_away();
                 if self.family == Family::Sockets {
                     await_rejections(listener.address);
                 }
@@ -111,13 +117,17 @@ impl Connected {
         }
     }
 
+    pub(super) fn listens_for(&self, id: HandleId) -> bool {
+        self.listeners.iter().any(|listener| listener.id == id && !listener.has_failed)
+    }
+
     pub(super) fn read_listeners(&mut self) -> Option<ControlEvent> {
         (0..self.listeners.len()).find_map(|position| self.read_listener(position))
     }
 
     fn read_listener(&mut self, position: usize) -> Option<ControlEvent> {
         let serial = self.next_serial();
-        let listener = &mut self.listeners[position];
+        let listener = self.listeners.get_mut(position).filter(|listener| !listener.has_failed)?;
         let raw = loop {
             match listener.read() {
                 Ok(None) => return None,
@@ -144,7 +154,12 @@ impl Connected {
                 Err(raw) => break raw,
             }
         };
-        Some(ControlEvent::Error { source: listener.id, raw, data: Vec::new() })
+        tracing::warn!(address = %listener.address, %raw, "no longer listening");
+        listener.has_failed = true;
+        listener.watch.take().into_iter().for_each(|key| self.sleeper.unwatch(key));
+        // The acceptor goes on while any of its addresses does.
+        let source = listener.id;
+        (!self.listens_for(source)).then_some(ControlEvent::Error { source, raw, data: Vec::new() })
     }
 
     fn take_request(&mut self, serial: u64, call: Call) -> Result<(usize, RawRequest), RawError> {
@@ -163,9 +178,10 @@ impl Connected {
         let (position, mut request) = self.take_request(serial, Call::Accept)?;
         request.set_depths(self.depths.0, self.depths.1);
         let frees_request = self.family == Family::Sockets;
-        // sockets loses a hang-up that comes before `fi_accept` has returned.
-        let socket = self.listeners[position].endpoint.socket_of(&request);
-        match Endpoint::accept(&self.completions, &self.events, request, data, frees_request) {
+        let socket = socket_of(&self.listeners[position].endpoint, &request);
+        let accept =
+            || Endpoint::accept(&self.completions, &self.events, request, data, frees_request);
+        match guarding_ports(self.library, Some(self.family), PortUse::Data, accept) {
             Ok(endpoint) => {
                 self.install(channel, Arc::new(endpoint));
                 self.slots[channel.index()].peer_left = socket.is_some_and(has_hung_up);

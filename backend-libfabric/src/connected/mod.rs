@@ -2,14 +2,15 @@
 
 mod contexts;
 mod endpoints;
-mod family;
 #[allow(unsafe_code)]
 mod interface;
 mod listeners;
+#[allow(unsafe_code)]
+mod multi_device;
 mod open;
+mod routes;
 
 use std::collections::HashMap;
-use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -19,11 +20,13 @@ use slab::Slab;
 
 use self::contexts::Contexts;
 use self::endpoints::{Finished, Slot};
-use self::family::Family;
 use self::listeners::Listener;
+pub(crate) use self::multi_device::MultiDevice;
+use self::routes::LocalAddress;
 use crate::Library;
 use crate::ffi::{Completions, EventQueue, MemoryRegion, ObjectId};
 use crate::offload::Offload;
+use crate::providers::Family;
 
 pub(crate) struct Connected {
     /// By the index of their channels. Endpoints come first, as they must close first.
@@ -45,8 +48,9 @@ pub(crate) struct Connected {
     library: Library,
     family: Family,
     info: TransportInfo,
-    /// The local address, if the user or the provider ties the transport to one.
-    source: Option<IpAddr>,
+    /// The local addresses, best first, if the user or the provider ties the transport to any.
+    addresses: Vec<LocalAddress>,
+    type_of_service: Option<u8>,
     /// Of each endpoint's send and receive queues.
     depths: (usize, usize),
     notifications_use_receives: bool,
@@ -60,6 +64,14 @@ impl Connected {
     /// Whether the queues' descriptors are watched.
     fn wakes(&self) -> bool {
         self.info.capabilities.contains(Capabilities::PROVIDER_WAKES)
+    }
+
+    fn has_endpoint(&self, channel: HandleId) -> bool {
+        self.slots.get(channel.index()).is_some_and(Slot::is_taken)
+    }
+
+    fn has_channels(&self) -> bool {
+        self.slots.iter().any(Slot::is_taken)
     }
 
     fn next_serial(&mut self) -> u64 {

@@ -1,7 +1,7 @@
 //! Opens the fabric, the domain and the shared queues, and works out the limits.
 
 use std::collections::HashMap;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::Ipv4Addr;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -9,12 +9,16 @@ use evfab_api::provider::{OsSleeper, Sleeper, errno};
 use evfab_api::{Capabilities, Limits, RawError, SetupError, TransportInfo, TransportOptions};
 use slab::Slab;
 
-use super::{Connected, Contexts, Family};
-use crate::discovery::open_failed;
-use crate::ffi::{Completions, Domain, EventQueue, Fabric, Info, MemoryRegion, PassiveEndpoint};
+use super::{Connected, Contexts, Family, LocalAddress};
+use crate::adapters::speed_of;
+use crate::discovery::{is_link_local, open_failed};
+use crate::ffi::{
+    Completions, Domain, EventQueue, Fabric, Info, MemoryRegion, PassiveEndpoint, VerbsDevice,
+};
+use crate::interpose::type_of_service;
 use crate::offload::Offload;
 use crate::os::{os_error, random, watch};
-use crate::{Library, Options};
+use crate::{Adapter, Library, Options, TrafficClass};
 
 /// What the engine may have in a send queue beyond its depth: injected messages and a fence.
 const SEND_QUEUE_SPARE: usize = 33;
@@ -44,9 +48,12 @@ fn fixed_queue_size(
     version: (u32, u32),
     limits: &mut Limits,
 ) -> Result<usize, RawError> {
-    // Old versions of verbs set aside each endpoint's whole receive queue.
-    let per_channel = if version < (1, 22) { limits.receive_depth + 2 } else { 2 };
-    let mut size = limits.in_flight + (PLANNED_CHANNELS * per_channel).max(limits.in_flight);
+    let reserves = version < Family::VERBS_STOPS_RESERVING;
+    let per_channel = if reserves { limits.receive_depth + 2 } else { 2 };
+    let wanted = limits.in_flight + (PLANNED_CHANNELS * per_channel).max(limits.in_flight);
+    // Some versions grant less than was asked for, and do not say so.
+    let device = VerbsDevice::query(&domain.fabric.info.domain());
+    let mut size = device.map_or(wanted, |device| wanted.min(device.completions));
     loop {
         // A queue with a descriptor leaks two more each time that it fails to open.
         match Completions::open(domain, size, false).map(drop) {
@@ -72,27 +79,70 @@ impl Connected {
         wanted.send_depth.saturating_add(SEND_QUEUE_SPARE).max(wanted.receive_depth)
     }
 
-    pub(crate) fn open(
+    /// One for each device among `offers` if a domain serves only one, and else one for the best
+    /// offer. A device that does not open is passed over, unless none does.
+    pub(crate) fn open_each(
         library: Library,
-        offer: Info,
+        mut offers: Vec<Info>,
         options: &Options,
-    ) -> Result<Self, SetupError> {
-        let mut provider = Self::open_offer(library, offer, options).map_err(open_failed)?;
-        if provider.completions.domain.fabric.info.needs_contexts() {
-            let limits = provider.info.limits;
-            provider.contexts = Some(Contexts::new(limits.in_flight + 3 * limits.channels)?);
+    ) -> Result<Vec<Self>, SetupError> {
+        let family = offers[0].known().family.unwrap_or(Family::Other);
+        if let Some(class) = options.traffic_class {
+            class.check(&offers[0].provider(), false)?;
+            type_of_service::install(library.path());
         }
-        Ok(provider)
+        let is_reachable = |offer: &Info| offer.source().is_some_and(|at| !is_link_local(at.ip()));
+        if family.is_tied_to_device() && is_reachable(&offers[0]) {
+            offers.retain(is_reachable);
+        } else {
+            offers.truncate(1);
+        }
+        let tied = family.is_tied_to_device() || options.device.is_some();
+        let sleeper = Rc::new(OsSleeper::new().map_err(|error| open_failed(os_error(&error)))?);
+        let (adapters, mut devices, mut failure) = (Adapter::all(), Vec::new(), None);
+        while let Some(name) = offers.first().map(Info::domain) {
+            let mut own: Vec<_> = offers.extract_if(.., |offer| offer.domain() == name).collect();
+            let mut addresses: Vec<LocalAddress> = Vec::new();
+            for ip in own.iter().filter_map(|offer| Some(offer.source()?.ip())).filter(|_| tied) {
+                if addresses.iter().all(|known| known.ip != ip) {
+                    addresses.push(LocalAddress::new(ip, speed_of(&adapters, &name)));
+                }
+            }
+            let opened =
+                Self::open(library, own.swap_remove(0), family, addresses, &sleeper, options);
+            match opened.map_err(open_failed).and_then(Self::with_contexts) {
+                Ok(device) => devices.push(device),
+                Err(error) => {
+                    tracing::warn!(device = name, %error, "cannot use a device");
+                    failure.get_or_insert(error);
+                }
+            }
+        }
+        failure.filter(|_| devices.is_empty()).map_or(Ok(devices), Err)
     }
 
-    fn open_offer(library: Library, offer: Info, options: &Options) -> Result<Self, RawError> {
-        let (family, version) = (Family::of(&offer.provider()), library.version());
-        let tied = family.is_tied_to_device() || options.device.is_some();
-        let source = offer.source().map(|address| address.ip()).filter(|_| tied);
-        let mut info =
-            TransportInfo::new(offer.provider(), source.unwrap_or(IpAddr::V4(Ipv4Addr::LOCALHOST)));
+    fn with_contexts(mut self) -> Result<Self, SetupError> {
+        if self.completions.domain.fabric.info.needs_contexts() {
+            let limits = self.info.limits;
+            self.contexts = Some(Contexts::new(limits.in_flight + 3 * limits.channels)?);
+        }
+        Ok(self)
+    }
+
+    fn open(
+        library: Library,
+        offer: Info,
+        family: Family,
+        addresses: Vec<LocalAddress>,
+        sleeper: &Rc<OsSleeper>,
+        options: &Options,
+    ) -> Result<Self, RawError> {
+        let version = library.version();
+        let local_ip = addresses.first().map_or(Ipv4Addr::LOCALHOST.into(), |own| own.ip);
+        let mut info = TransportInfo::new(offer.provider(), local_ip);
         info.version = Some(version);
-        info.device = tied.then(|| offer.domain());
+        info.device =
+            (family.is_tied_to_device() || options.device.is_some()).then(|| offer.domain());
         let wakes = family.has_wait_fd() && !options.busy_poll;
         info.capabilities = family.capabilities(version);
         info.capabilities.set(Capabilities::PROVIDER_WAKES, wakes);
@@ -111,18 +161,17 @@ impl Connected {
                 Completions::open(&domain, size, wakes)?
             }
         };
-        let sleeper = Rc::new(OsSleeper::new().map_err(|error| os_error(&error))?);
-        if wakes {
-            watch(&sleeper, completions.wait_fd()?)?;
-            watch(&sleeper, events.wait_fd())?;
-        }
         let rights_are_void = family == Family::Verbs && MemoryRegion::is_cached(&domain)?;
         if rights_are_void {
             tracing::warn!(
-                "libfabric was started before evfab, with its registration cache on: a peer that \
-                 guesses a key can write to any registered buffer, and remote rights are refused. \
-                 Set FI_MR_CACHE_MAX_COUNT=0"
+                "libfabric was started with its registration cache on: a peer that guesses a key can \
+                 write to any registered buffer, and remote rights are refused. Set \
+                 FI_MR_CACHE_MAX_COUNT=0"
             );
+        }
+        if wakes {
+            watch(sleeper, completions.wait_fd()?)?;
+            watch(sleeper, events.wait_fd())?;
         }
         Ok(Self {
             slots: Vec::new(),
@@ -135,11 +184,12 @@ impl Connected {
             events,
             contexts: None,
             sink: None,
-            sleeper,
+            sleeper: sleeper.clone(),
             library,
             family,
             info,
-            source,
+            addresses,
+            type_of_service: options.traffic_class.and_then(TrafficClass::type_of_service),
             depths,
             rights_are_void,
             last_key: random(),

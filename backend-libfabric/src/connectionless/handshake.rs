@@ -37,7 +37,7 @@ impl Connectionless {
     fn add_link(&mut self, id: HandleId, line: usize, stage: Stage) {
         let index = id.index();
         self.lines.open[line].purpose = Purpose::Channel(index);
-        let mut flow = Flow::new(self.ports.plan.frame_size);
+        let mut flow = Flow::new(self.ports.plan.sent_size);
         flow.lease = self.ports.plan.is_shm.then(Lease::new);
         self.links.all.resize_with(self.links.all.len().max(index + 1), || None);
         self.links.all[index] = Some(Link {

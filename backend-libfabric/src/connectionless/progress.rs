@@ -12,6 +12,7 @@ use super::lines::Ready;
 use super::links::{Link, Stage};
 use super::ports::Route;
 use super::pull::Lease;
+use crate::host;
 
 /// A provider may lose a probe to a connection that it still has with an earlier process.
 const PROBE_AGAIN: Duration = Duration::from_millis(250);
@@ -130,7 +131,10 @@ impl Connectionless {
         let Some(mut route) = route else { return false };
         let before = link.flow.sent();
         let outcome = match link.stage {
-            Stage::Probing | Stage::Joined(_) if link.owes_probe => send_probe(link, &mut route),
+            // rxm connects inside the first send to a peer.
+            Stage::Probing | Stage::Joined(_) if link.owes_probe => {
+                host::uninterrupted(|| send_probe(link, &mut route))
+            }
             Stage::Open | Stage::Joined(_) => {
                 link.flow.pump(&mut route, &self.links.regions, &mut self.links.done)
             }

@@ -55,7 +55,7 @@ fn open(path: &Path) -> std::io::Result<File> {
 }
 
 /// The file of an endpoint, by a name that ends with a zero.
-pub(super) fn open_to_write(name: &[u8]) -> std::io::Result<File> {
+pub(crate) fn open_to_write(name: &[u8]) -> std::io::Result<File> {
     let path = name.strip_suffix(&[0]).and_then(path_of).unwrap_or_default();
     File::options().read(true).write(true).custom_flags(libc::O_NOFOLLOW).open(path)
 }
@@ -91,8 +91,15 @@ pub(super) fn find(name: &[u8]) -> Result<Option<Arc<OwnedFile>>, RawError> {
     is_usable.then_some(None).ok_or(absent)
 }
 
+/// Whether an endpoint's file may not fit. No version's is near this size.
+pub(super) fn is_nearly_full() -> bool {
+    const PLENTY: u64 = 128 << 20;
+    rustix::fs::statvfs(FOLDER)
+        .is_ok_and(|room| room.f_bavail.saturating_mul(room.f_bsize) < PLENTY)
+}
+
 /// Removes the files of dead processes.
-pub(super) fn sweep() {
+pub(crate) fn sweep() {
     let entries = fs::read_dir(FOLDER).into_iter().flatten().flatten();
     for path in entries.filter_map(|entry| path_of(entry.file_name().as_encoded_bytes())) {
         let Ok((file, about)) =

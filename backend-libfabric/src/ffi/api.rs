@@ -10,15 +10,14 @@ use evfab_api::{Call, RawError};
 use libfabric_sys::*;
 
 use super::{Info, guarded};
+use crate::KnownProvider;
 
-/// The version of libfabric's behaviour that evfab asks for, from every release alike.
-const API_VERSION: u32 = fi_version(1, 15);
 const MR_MODES: u64 = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
 
 pub(crate) struct Api(pub(super) VTable);
 
 /// What to ask `fi_getinfo` for, beyond what evfab always needs.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Query<'a> {
     pub(crate) provider: &'a str,
     /// `FI_EP_RDM` in place of `FI_EP_MSG`.
@@ -89,6 +88,8 @@ impl Api {
         query: &Query<'_>,
         more_modes: u64,
     ) -> Result<Vec<Info>, RawError> {
+        let known = KnownProvider::of(query.provider);
+        let (major, minor) = known.api.min(self.version());
         let provider = c_string(query.provider)?;
         let domain = query.domain.map(c_string).transpose()?;
         let mut hints = Info::empty(self)?.with_addresses(query.source, query.destination)?;
@@ -106,10 +107,7 @@ impl Api {
             (*domain_attr).data_progress = FI_PROGRESS_MANUAL;
             if query.connectionless {
                 (*hints.ep_attr).type_ = FI_EP_RDM;
-                // efa would otherwise reach peers on this host through an shm endpoint of its own,
-                // which gets none of the care that shm needs.
-                let is_efa = query.provider.eq_ignore_ascii_case("efa");
-                hints.caps = FI_MSG | if is_efa { FI_REMOTE_COMM } else { 0 };
+                hints.caps = FI_MSG | if known.rdm.remote_only { FI_REMOTE_COMM } else { 0 };
                 hints.mode = FI_CONTEXT | FI_CONTEXT2 | more_modes;
                 (*domain_attr).resource_mgmt = FI_RM_ENABLED;
                 (*domain_attr).mr_mode = (MR_MODES | FI_MR_ENDPOINT) as _;
@@ -123,7 +121,14 @@ impl Api {
             (*domain_attr).name = pointer(domain.as_deref());
             (*fabric_attr).prov_name = pointer(Some(&provider));
             let outcome = guarded(Call::GetInfo, || {
-                (self.0.fi_getinfo)(API_VERSION, ptr::null(), ptr::null(), 0, hints_ptr, &mut list)
+                (self.0.fi_getinfo)(
+                    fi_version(major, minor),
+                    ptr::null(),
+                    ptr::null(),
+                    0,
+                    hints_ptr,
+                    &mut list,
+                )
             });
             (*domain_attr).name = ptr::null_mut();
             (*fabric_attr).prov_name = ptr::null_mut();

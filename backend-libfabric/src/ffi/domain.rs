@@ -11,7 +11,7 @@ use evfab_api::{Access, Call, RawError};
 use libfabric_sys::*;
 
 use super::object::Object;
-use super::{Context, EventQueue, Info, guarded};
+use super::{Context, EventQueue, Info};
 use crate::host::exit;
 
 /// Entries in one read of the completion queue.
@@ -227,13 +227,14 @@ impl Completions {
 
     /// Whether it is safe to sleep on this queue and on `others`.
     pub(crate) fn try_wait<'a>(&self, others: impl Iterator<Item = &'a EventQueue>) -> bool {
+        let Some(_pass) = exit::enter() else { return false };
         let fabric = self.domain.fabric.object.as_ptr();
         let mut queues =
             std::iter::once(self.object.fid()).chain(others.map(|queue| queue.object.fid()));
         queues.all(|mut queue| {
             super::event_queue::clear_errno();
             // SAFETY: the fabric and the queue are open.
-            guarded(Call::Control, || unsafe { fi_trywait(fabric, &mut queue, 1) }).is_ok()
+            unsafe { fi_trywait(fabric, &mut queue, 1) >= 0 }
         })
     }
 }

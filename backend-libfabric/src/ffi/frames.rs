@@ -122,7 +122,8 @@ impl<T: Copy> Frames<T> {
 
     /// The first step of `open`, which shows whether the offer works.
     pub(crate) fn open_queue(offer: Info, with_fd: bool) -> Result<Arc<Completions>, RawError> {
-        Completions::open(&Domain::open(Fabric::open(offer)?)?, 2 * FRAMES, with_fd)
+        let size = if offer.known().rdm.sizes_own_queue { 0 } else { 2 * FRAMES };
+        Completions::open(&Domain::open(Fabric::open(offer)?)?, size, with_fd)
     }
 
     pub(crate) fn station(&self) -> &Arc<Station> {

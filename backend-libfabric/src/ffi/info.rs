@@ -10,6 +10,7 @@ use libfabric_sys::*;
 use socket2::{SockAddr, SockAddrStorage};
 
 use super::Api;
+use crate::KnownProvider;
 use crate::host::exit;
 
 /// One `fi_info` with all its attribute structs, which libfabric allocated and will free.
@@ -37,7 +38,7 @@ pub(crate) struct Sizes {
 /// # Safety
 ///
 /// `address` is null, or readable for `len` bytes.
-pub(super) unsafe fn socket_addr(address: *const c_void, len: usize) -> Option<SocketAddr> {
+pub(crate) unsafe fn socket_addr(address: *const c_void, len: usize) -> Option<SocketAddr> {
     let mut storage = SockAddrStorage::zeroed();
     if address.is_null() || len > storage.size_of() as usize {
         return None;
@@ -143,13 +144,25 @@ impl Info {
         unsafe { ((*fields.tx_attr).size, (*fields.rx_attr).size) = (send, receive) };
     }
 
+    /// `label` is one of `FI_TC_*`.
+    pub(crate) fn set_traffic_class(&mut self, label: u32) {
+        let fields = *self.fields();
+        // SAFETY: `self` owns the attribute structs.
+        unsafe { ((*fields.tx_attr).tclass, (*fields.domain_attr).tclass) = (label, label) };
+    }
+
     pub(crate) fn provider(&self) -> String {
         // SAFETY: `self` owns the attribute struct and its strings.
         unsafe { string((*self.fields().fabric_attr).prov_name) }
     }
 
-    pub(crate) fn is_efa(&self) -> bool {
-        self.provider() == "efa"
+    /// The provider's row in our table.
+    pub(crate) fn known(&self) -> &'static KnownProvider {
+        KnownProvider::of(&self.provider())
+    }
+
+    pub(crate) fn library_version(&self) -> (u32, u32) {
+        self.api.version()
     }
 
     pub(crate) fn domain(&self) -> String {

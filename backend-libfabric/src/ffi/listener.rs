@@ -1,8 +1,6 @@
 //! A passive endpoint, and the requests that reach it.
 
-use std::ffi::{c_int, c_void};
 use std::net::SocketAddr;
-use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr;
 use std::sync::Arc;
 
@@ -31,14 +29,6 @@ impl RawRequest {
     pub(crate) fn set_depths(&mut self, send: usize, receive: usize) {
         self.info.set_depths(send, receive);
     }
-}
-
-/// How `sock_conn_req_handle`, a request of the sockets provider, begins in 1.15 to 2.6.
-#[repr(C)]
-struct SocketsRequest {
-    _handle: fid,
-    _message: *mut c_void,
-    socket: c_int,
 }
 
 /// It has an event queue of its own, which closes with it. On tcp a handshake under way points to
@@ -91,18 +81,13 @@ impl PassiveEndpoint {
         Ok(limit.min(MAX_DATA))
     }
 
-    /// On sockets, another descriptor for the connection that brought one of its own requests.
-    pub(crate) fn socket_of(&self, request: &RawRequest) -> Option<OwnedFd> {
-        if request.listener != self.object.id() || self.info.provider() != "sockets" {
-            return None;
-        }
-        let handle = request.info.handle().cast::<SocketsRequest>();
-        // SAFETY: sockets leaves an unanswered request and its socket alone while the listener is open.
-        let socket = unsafe {
-            let socket = handle.as_ref().map(|request| request.socket).filter(|fd| *fd >= 0)?;
-            BorrowedFd::borrow_raw(socket)
-        };
-        socket.try_clone_to_owned().ok()
+    pub(crate) fn info(&self) -> &Info {
+        &self.info
+    }
+
+    /// The provider's own record of one of its requests.
+    pub(crate) fn handle_of(&self, request: &RawRequest) -> Option<fid_t> {
+        (request.listener == self.object.id()).then(|| request.info.handle())
     }
 
     /// Turns down one of its own requests, and frees it.

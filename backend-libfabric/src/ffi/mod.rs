@@ -15,21 +15,23 @@ mod info;
 mod listener;
 mod object;
 mod station;
+mod verbs_device;
 
 pub(crate) use api::{Api, Query};
 pub(crate) use domain::{Completions, Domain, Fabric, MemoryRegion, RawCompletion};
 pub(crate) use endpoint::{Context, Endpoint};
 pub(crate) use event_queue::{EventQueue, RawEvent};
 pub(crate) use frames::{Arrival, Frames, Posted};
-pub(crate) use info::Info;
+pub(crate) use info::{Info, socket_addr};
 pub(crate) use listener::{PassiveEndpoint, RawRequest};
 pub(crate) use object::ObjectId;
 pub(crate) use station::{Destination, MAX_NAME, Station};
+pub(crate) use verbs_device::{VerbsDevice, loaded_function};
 
 use evfab_api::provider::errno;
 use evfab_api::{Call, RawError};
 
-use crate::host::exit;
+use crate::host::{self, exit};
 
 /// Turns libfabric's negative numbers into errors.
 #[inline]
@@ -37,8 +39,8 @@ fn check(call: Call, returned: isize) -> Result<(), RawError> {
     if returned < 0 { Err(RawError::of_call(call, returned.wrapping_neg() as i32)) } else { Ok(()) }
 }
 
-/// Makes a call outside the data path, unless the process is exiting.
+/// Makes a call outside the data path, unless the process is exiting. No signal interrupts it.
 fn guarded(call: Call, make: impl FnOnce() -> std::ffi::c_int) -> Result<(), RawError> {
     let _pass = exit::enter().ok_or(RawError::of_call(call, errno::ESHUTDOWN))?;
-    check(call, make() as isize)
+    check(call, host::uninterrupted(make) as isize)
 }

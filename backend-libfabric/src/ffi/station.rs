@@ -47,7 +47,8 @@ impl Station {
         let domain = completions.domain.object.as_ptr();
         let fabric = &completions.domain.fabric;
         let info = fabric.info.as_ptr();
-        let events = fabric.info.is_efa().then(|| EventQueue::open(fabric)).transpose()?;
+        let needs_events = fabric.info.known().rdm.needs_event_queue;
+        let events = needs_events.then(|| EventQueue::open(fabric)).transpose()?;
         let mut attributes = fi_av_attr { type_: FI_AV_TABLE, ..Default::default() };
         // SAFETY: the domain is open, and the attributes are valid for the call.
         let addresses = unsafe {
@@ -153,7 +154,7 @@ impl Station {
     pub(super) fn prepare(&self, range: Range<usize>) -> Result<usize, RawError> {
         assert!(range.start < range.end && range.end <= self.parts.memory.size());
         let domain = &self.parts.completions.domain;
-        if !domain.fabric.info.needs_local_regions() {
+        if !self.info().needs_local_regions() && !self.info().known().rdm.registers_frames {
             return Ok(0);
         }
         let mut regions = lock(&self.parts.regions);

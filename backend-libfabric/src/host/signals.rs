@@ -1,4 +1,4 @@
-//! Undoes the signal handlers that libfabric's dependencies install when they start.
+//! Keeps the program's signals and libfabric out of each other's way.
 
 use std::ffi::{c_int, c_void};
 use std::{mem, ptr};
@@ -40,5 +40,27 @@ pub(crate) fn keeping_handlers<R>(action: impl FnOnce() -> R) -> R {
             unsafe { libc::sigaction(signal, &old, ptr::null_mut()) };
         }
     }
+    result
+}
+
+/// Runs `action` with this thread's signals held back, except those of its own faults.
+///
+/// libfabric and rdma-core give up when a system call is interrupted, and cannot always be called
+/// again. Threads that they start inherit the mask, and so take none of the program's signals.
+pub(crate) fn uninterrupted<R>(action: impl FnOnce() -> R) -> R {
+    use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
+    // SAFETY: all zeroes is a valid set, and the calls only fill sets and change this thread's mask.
+    let before = unsafe {
+        let (mut held, mut before) = (mem::zeroed(), mem::zeroed());
+        libc::sigfillset(&mut held);
+        for fault in [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP] {
+            libc::sigdelset(&mut held, fault);
+        }
+        libc::pthread_sigmask(libc::SIG_BLOCK, &held, &mut before);
+        before
+    };
+    let result = action();
+    // SAFETY: this is the mask that the thread had a moment ago.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut()) };
     result
 }

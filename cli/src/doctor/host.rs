@@ -1,8 +1,9 @@
 //! The host's RDMA ports, and its limits on memory and descriptors.
 
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
+use evfab_libfabric::{Adapter, AdapterPort};
 use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 
@@ -14,7 +15,7 @@ const ENOUGH_FILES: u64 = 4096;
 
 #[derive(Serialize)]
 pub(super) struct Host {
-    pub(super) ports: Vec<Port>,
+    ports: Vec<Port>,
     /// `None` is no limit.
     memlock_bytes: Option<u64>,
     open_files: Option<u64>,
@@ -35,26 +36,16 @@ fn read(path: impl AsRef<Path>) -> String {
     std::fs::read_to_string(path).unwrap_or_default().trim().into()
 }
 
-fn entries(folder: impl AsRef<Path>) -> Vec<(String, PathBuf)> {
-    let found = std::fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut entries: Vec<_> =
-        found.map(|entry| (entry.file_name().to_string_lossy().into(), entry.path())).collect();
-    entries.sort();
-    entries
-}
-
-fn ports(devices: &Path) -> Vec<Port> {
-    let of_device = |(device, path): (String, PathBuf)| {
-        entries(path.join("ports")).into_iter().map(move |(port, path)| Port {
-            device: device.clone(),
-            port,
-            // The file reads "4: ACTIVE".
-            state: read(path.join("state")).rsplit(' ').next().unwrap_or_default().into(),
-            link_layer: read(path.join("link_layer")),
-            rate: read(path.join("rate")),
-        })
-    };
-    entries(devices).into_iter().flat_map(of_device).collect()
+fn ports(adapters: &[Adapter]) -> Vec<Port> {
+    let all = adapters.iter().flat_map(|it| it.ports.iter().map(move |port| (it, port.clone())));
+    all.map(|(adapter, AdapterPort { number, state, link_layer, rate, .. })| Port {
+        device: adapter.name.clone(),
+        port: number,
+        state,
+        link_layer,
+        rate,
+    })
+    .collect()
 }
 
 pub(super) fn size(bytes: Option<u64>) -> String {
@@ -62,14 +53,14 @@ pub(super) fn size(bytes: Option<u64>) -> String {
 }
 
 impl Host {
-    pub(super) fn examine() -> Self {
+    pub(super) fn examine(adapters: &[Adapter]) -> Self {
         let pages = |file| {
             read(Path::new("/sys/kernel/mm/hugepages/hugepages-2048kB").join(file))
                 .parse()
                 .unwrap_or(0)
         };
         Self {
-            ports: ports(Path::new("/sys/class/infiniband")),
+            ports: ports(adapters),
             memlock_bytes: getrlimit(Resource::Memlock).current,
             open_files: getrlimit(Resource::Nofile).current,
             huge_pages: pages("nr_hugepages"),
@@ -89,7 +80,7 @@ impl Host {
         if !self.ports.is_empty() && self.memlock_bytes.is_some_and(|limit| limit < ENOUGH_MEMLOCK)
         {
             warnings.push(Finding::new(
-                format!("verbs can register only {} for an unprivileged user (memlock)", size(self.memlock_bytes)),
+                format!("an unprivileged user can register only {} with an adapter (memlock)", size(self.memlock_bytes)),
                 "Raise it with `ulimit -l`, memlock in /etc/security/limits.conf, or LimitMEMLOCK= in the systemd unit",
             ));
         }
@@ -133,13 +124,11 @@ mod tests {
 
     #[test]
     fn a_port_that_is_down_and_low_limits_are_warned_of() {
-        let devices = tempfile::tempdir().unwrap();
-        let port = devices.path().join("mlx5_0/ports/1");
-        std::fs::create_dir_all(&port).unwrap();
-        std::fs::write(port.join("state"), "1: DOWN\n").unwrap();
+        let [device, port, state, link_layer, rate] =
+            ["mlx5_0", "1", "DOWN", "InfiniBand", ""].map(String::from);
         let (memlock_bytes, open_files) = (Some(8 << 20), Some(1024));
         let host = Host {
-            ports: ports(devices.path()),
+            ports: vec![Port { device, port, state, link_layer, rate }],
             memlock_bytes,
             open_files,
             huge_pages: 0,

@@ -1,14 +1,14 @@
 //! `evfab doctor`
 
+mod advice;
 mod host;
-mod weaknesses;
 
 use std::fmt;
 use std::net::IpAddr;
 
 use evfab_api::Transport;
 use evfab_conformance::{Status, case};
-use evfab_libfabric::{Device, Library};
+use evfab_libfabric::{Adapter, Device, Library};
 use serde::Serialize;
 
 use self::host::Host;
@@ -80,14 +80,19 @@ impl From<&Device> for DeviceLine {
 }
 
 impl Diagnosis {
-    fn examine_library(&mut self, library: Library, backend: &BackendArgs) -> Result<(), Failure> {
+    fn examine_library(
+        &mut self,
+        library: Library,
+        adapters: &[Adapter],
+        backend: &BackendArgs,
+    ) -> Result<(), Failure> {
         let (major, minor) = library.version();
         self.libfabric = Some(format!("{major}.{minor}"));
         self.libfabric_path = Some(library.path().to_string_lossy().into());
-        let devices = library.devices()?;
+        let offered = library.providers()?;
         let names = match backend.provider()? {
             Some(name) => vec![name.to_owned()],
-            None => library.providers()?,
+            None => offered.clone(),
         };
         if names.is_empty() {
             let remedy =
@@ -95,15 +100,12 @@ impl Diagnosis {
             self.problems
                 .push(Finding::new("libfabric offers no provider that evfab can use", remedy));
         }
-        if !self.host.ports.is_empty() && !devices.iter().any(|device| device.provider == "verbs") {
-            self.warnings.push(Finding::new(
-                "this host has an RDMA device, but libfabric offers no verbs provider",
-                "Install the device's user-space driver (`apt install ibverbs-providers`), and give its interface an IP address",
-            ));
+        for adapter in adapters {
+            self.warnings.extend(advice::on_adapter(&adapter.name, adapter.kind, &offered));
         }
         for name in names {
             self.examine_provider(&name, &library.devices_of(&name)?, backend)?;
-            self.warnings.extend(weaknesses::of(&name, library.version()));
+            self.warnings.extend(advice::on_provider(&name, library));
         }
         Ok(())
     }
@@ -185,12 +187,13 @@ impl fmt::Display for Diagnosis {
 }
 
 pub(crate) fn run(backend: &BackendArgs, output: Output) -> Result<(), Failure> {
-    let host = Host::examine();
+    let adapters = Adapter::all();
+    let host = Host::examine(&adapters);
     let (warnings, providers, problems) = (host.warnings(), Vec::new(), Vec::new());
     let mut diagnosis =
         Diagnosis { libfabric: None, libfabric_path: None, providers, host, problems, warnings };
     match backend.library() {
-        Ok(library) => diagnosis.examine_library(library, backend)?,
+        Ok(library) => diagnosis.examine_library(library, &adapters, backend)?,
         Err(error) => diagnosis.problems.push(Finding::new(
             error.to_string(),
             "Until then, `evfab conformance` and `evfab events` still run on the simulator",

@@ -67,6 +67,11 @@ impl<T: Transport> AsyncChannel<T> {
         self.channel.peer_data()
     }
 
+    /// What the peer needs to read or write `region`, as [`Channel::handle_for_peer`] gives it.
+    pub fn handle_for_peer(&self, region: &dyn crate::MemoryRegion) -> Result<RemoteHandle, Error> {
+        self.channel.handle_for_peer(region)
+    }
+
     /// This channel's traffic.
     pub fn counters(&self) -> Counters {
         self.channel.counters()

@@ -12,12 +12,13 @@ use std::time::Duration;
 use super::Core;
 use super::posting::Transfer;
 use super::timers::Purpose;
+use crate::error::cause;
 use crate::provider::{Provider, Quirks, SendMode, Sleeper};
 use crate::{
     AcceptOptions, Acceptor, Access, Address, Buffer, Capabilities, Channel, ConnectOptions,
-    Connector, Counters, Error, Event, HandleId, Limits, Memory, Parts, ReceivePool, Refused,
-    Region, RemoteHandle, Request, SetupError, SharedMemory, Time, TimerId, Transport,
-    TransportCounters, TransportInfo, TransportOptions,
+    Connector, Counters, Error, Event, HandleId, Limits, Memory, MemoryRegion, Parts, ReceivePool,
+    Refused, Region, RemoteHandle, Request, SetupError, SharedMemory, Step, Time, TimerId,
+    Transport, TransportCounters, TransportInfo, TransportOptions,
 };
 
 type Shared<P> = Rc<RefCell<Core<P>>>;
@@ -271,6 +272,15 @@ impl<P: Provider> Channel for EngineChannel<P> {
 
     fn receive_from(&self, pool: &ReceivePool) -> Result<(), Error> {
         self.core.borrow_mut().receive_from(self.id.index(), pool)
+    }
+
+    fn handle_for_peer(&self, region: &dyn MemoryRegion) -> Result<RemoteHandle, Error> {
+        let handle = region.remote_handle()?;
+        let core = self.core.borrow();
+        if !core.channels[self.id.index()].has_endpoint {
+            return Err(cause::NO_ENDPOINT.at(Step::UseMemory));
+        }
+        Ok(core.provider.handle_on(self.id, handle))
     }
 
     fn write(

@@ -39,6 +39,8 @@ causes! {
     QUEUE_FULL: passing QueueFull, "the queue is full", "Poll until a Room event comes";
     NOT_CONNECTED: passing NotConnected, "the channel is not connected yet",
         "Poll until its Connected event comes";
+    NO_ENDPOINT: passing NotConnected, "the channel is on no device, as it is not connected",
+        "Ask between its Connected and Closed events";
     CHANNEL_CLOSED: lasting Closed, "the channel is closed or closing", "";
     TRANSPORT_CLOSED: lasting Closed, "the transport was dropped", "";
     REGION_CLOSED: lasting Closed, "the region was deregistered", "";
@@ -142,7 +144,8 @@ causes! {
     PEER_TRUNCATED: lasting Truncated, "the peer's adapter could not take the message",
         "Usually it was longer than the peer's receive buffer";
     REMOTE_ACCESS: lasting RemoteAccess, "the peer refused the key, the range or the right",
-        "Check that its region is still registered, and with that right";
+        "Check that its region is still registered, and with that right. A peer with several \
+         adapters must take the handle from Channel::handle_for_peer";
     PEER_TRESPASSED: lasting RemoteAccess, "the peer used a wrong key, range or right here",
         "Deregister a region only once its peers have finished with it";
     BROKEN_PROTOCOL: lasting Provider, "the peer broke evfab's protocol for connectionless fabrics",
@@ -195,6 +198,8 @@ causes! {
         "Raise the limit with `ulimit -n`";
     NO_RESOURCES: passing Exhausted, "the provider is out of memory or queue space",
         "Check `ulimit -l`, or use fewer channels or shallower queues";
+    SHM_FULL: passing Exhausted, "/dev/shm has no room for the {0} MiB that each shm endpoint needs",
+        "Enlarge it (`mount -o remount,size=1G /dev/shm`, or --shm-size for a container), or use tcp";
     NOT_ENABLED: lasting Provider, "the provider cannot start its endpoint",
         "On verbs:rdm, set FI_UNIVERSE_SIZE to the number of peers, so that its queue fits the device";
     DENIED: lasting PermissionDenied, "the system does not permit it",

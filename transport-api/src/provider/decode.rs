@@ -65,13 +65,17 @@ pub enum Dialect {
     /// queue, an `ibv_wc_status`.
     Verbs,
     /// The numbers of evfab's own protocol over connectionless endpoints. With `ECONNREFUSED`,
-    /// anything but 0 marks a rejection.
+    /// anything but 0 marks a rejection. With `ENOSPC`, it is the MiB that `/dev/shm` must hold.
     Connectionless,
 }
 
 impl Dialect {
     /// Explains a failed call or an error entry of the event queue. `data` is the entry's.
     pub fn decode_control(self, step: Step, raw: RawError, data: &[u8]) -> Error {
+        if (self, raw.err, raw.call) == (Self::Connectionless, ENOSPC, Some(Call::Enable)) {
+            let mebibytes = raw.prov_errno.unsigned_abs() as usize;
+            return cause::SHM_FULL.at(step).with_raw(raw).sizes(mebibytes, 0);
+        }
         let queued = raw.call.is_none();
         let cause = match (self, raw.err) {
             (Self::Verbs, ECONNREFUSED) if queued => reject_reason(raw.prov_errno, data),

@@ -6,7 +6,9 @@ use super::{
     Batch, ControlEvent, Dialect, Entry, Faults, OpId, Polled, Provider, Quirks, Registered,
     RegistrationFailure, RemoteAddress, Segment, SendMode, Sleeper, errno,
 };
-use crate::{Access, Address, Call, HandleId, Queue, RawError, SetupError, Time, TransportInfo};
+use crate::{
+    Access, Address, Call, HandleId, Queue, RawError, RemoteHandle, SetupError, Time, TransportInfo,
+};
 
 /// Wraps any [`Provider`] so that a test can inject faults through [`Faults`].
 #[derive(Debug)]
@@ -101,6 +103,10 @@ unsafe impl<P: Provider> Provider for Faulty<P> {
 
     fn leak_witness(&mut self, id: usize) -> Option<Box<dyn Send + Sync>> {
         self.inner.leak_witness(id)
+    }
+
+    fn handle_on(&self, channel: HandleId, handle: RemoteHandle) -> RemoteHandle {
+        self.inner.handle_on(channel, handle)
     }
 
     fn listen(&mut self, listener: HandleId, address: &Address) -> Result<SocketAddr, SetupError> {

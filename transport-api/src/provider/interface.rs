@@ -5,7 +5,9 @@ use super::{
     Batch, ControlEvent, Dialect, OpId, Polled, Registered, RegistrationFailure, RemoteAddress,
     Segment, SendMode, Sleeper, errno,
 };
-use crate::{Access, Address, Call, HandleId, RawError, SetupError, Time, TransportInfo};
+use crate::{
+    Access, Address, Call, HandleId, RawError, RemoteHandle, SetupError, Time, TransportInfo,
+};
 
 bitflags::bitflags! {
     /// Behaviour of a provider that the engine must make up for.
@@ -98,6 +100,13 @@ pub unsafe trait Provider: 'static {
     fn leak_witness(&mut self, id: usize) -> Option<Box<dyn Send + Sync>> {
         let _ = id;
         None
+    }
+
+    /// `handle`, which is of one of this provider's regions, as the peer of `channel` must present
+    /// it. It differs only where channels use different devices.
+    fn handle_on(&self, channel: HandleId, handle: RemoteHandle) -> RemoteHandle {
+        let _ = channel;
+        handle
     }
 
     /// Listens, and returns the address with the real port. This may resolve a name.

@@ -1,11 +1,8 @@
 //! A transport's endpoints, and the peers in their address vectors.
 //!
 //! An endpoint opens for its first channel and closes after its last. There is usually one. A
-//! provider over IP has one for each local address in use, so that it listens on no other. shm gets
-//! a new one after 256 peers: that is its limit, and 2.6 crashes on a slot that is used twice.
-//!
-//! efa numbers each peer's messages, and starts anew for an address that is inserted again. Two ends
-//! cannot agree on when that is, so it keeps every address, and gets a new endpoint after 4,096.
+//! provider over IP has one for each local address in use, so that it listens on no other. Where an
+//! endpoint can have only so many peers in its life, another opens after that.
 
 mod seating;
 
@@ -21,28 +18,45 @@ use slab::Slab;
 pub(super) use self::seating::{Ports, Seat};
 use super::flow::{Halt, Wire};
 use super::frame::Mark;
-use super::locksmith::{Locksmith, Watched};
 use super::shm::{self, OwnedFile};
-use crate::ffi::{Arrival, Destination, Frames, Info, Posted, Query};
+use crate::ffi::{Arrival, Destination, Frames, Info, Posted, Query, VerbsDevice};
+use crate::interpose::datagrams::SenderFilter;
+use crate::interpose::shm_space;
+use crate::interpose::sockets::{PortUse, guarding_ports};
 use crate::os::{os_error, watch};
+use crate::providers::{RXM, Rdm, When};
+use crate::workarounds::shm_lock_recovery::{LockRecovery, Watched};
 use crate::{Library, host};
 
-const SHM_PEERS: usize = 256;
-const EFA_PEERS: usize = 4096;
 /// Frames that the provider holds for one peer, so that a stalled one leaves some for the others.
 const MAX_IN_FLIGHT: usize = 32;
-/// Without this, rxm over verbs posts to a connection that it has just freed, if a message comes as
-/// it closes (`rxm_close_conn`).
-const SHARED_RECEIVES: (&str, &str) = ("FI_OFI_RXM_USE_SRX", "1");
+
+/// The addresses for which an endpoint opens on the address of its channel's TCP connection. Other
+/// channels use the best offer's.
+pub(super) enum LocalIps {
+    Any,
+    Only(Vec<IpAddr>),
+}
+
+impl LocalIps {
+    fn contains(&self, ip: IpAddr) -> bool {
+        match self {
+            Self::Any => true,
+            Self::Only(ips) => ips.contains(&ip),
+        }
+    }
+}
 
 /// What endpoints are opened from.
 pub(super) struct Plan {
     pub(super) library: Library,
     pub(super) offer: Info,
+    /// Bytes in the largest frame that may come.
     pub(super) frame_size: usize,
+    /// Bytes in the largest frame that leaves.
+    pub(super) sent_size: usize,
     pub(super) is_shm: bool,
-    /// Whether an endpoint takes the address of its channels' TCP connections.
-    pub(super) follows_tcp: bool,
+    pub(super) local_ips: LocalIps,
     /// Present if completion queues have descriptors.
     pub(super) sleeper: Option<Rc<OsSleeper>>,
 }
@@ -68,22 +82,37 @@ struct Peer {
 pub(super) struct Port {
     peers: Slab<Peer>,
     by_name: HashMap<Vec<u8>, usize>,
+    filter: Option<SenderFilter>,
     frames: Frames<Sender>,
     name: Vec<u8>,
     ip: Option<IpAddr>,
     seats: usize,
     /// Peers that it ever had, and seats that may still bring one.
     slots_used: usize,
-    keeps_peers: bool,
+    rdm: Rdm,
     watch: Option<(Rc<OsSleeper>, usize)>,
     file: Option<Arc<OwnedFile>>,
-    locksmith: Option<Locksmith>,
+    lock_recovery: Option<LockRecovery>,
 }
 
 /// What a read of the completion queue means for channels.
 pub(super) enum News<'a> {
     Frame(&'a [u8]),
     SendFailed(Mark, RawError),
+}
+
+/// What libfabric must see as an endpoint for `offer` opens.
+fn variables_for(offer: &Info) -> Vec<(&'static str, &'static str)> {
+    let applies = || {
+        offer.provider().ends_with(RXM)
+            && VerbsDevice::query(&offer.domain()).is_none_or(|it| it.has_shared_receive_queues)
+    };
+    let all = offer.known().variables.iter();
+    all.filter(|variable| {
+        variable.when == When::ForRxm && !host::is_set(variable.name) && applies()
+    })
+    .map(|variable| (variable.name, variable.value))
+    .collect()
 }
 
 impl Port {
@@ -99,16 +128,21 @@ impl Port {
             }
         };
         let name = plan.is_shm.then(shm::new_name);
-        let keeps_peers = offer.is_efa();
-        let is_rxm = offer.provider() == "verbs;ofi_rxm";
-        let setting = (is_rxm && !host::is_set(SHARED_RECEIVES.0)).then_some(SHARED_RECEIVES);
-        let frames = host::with_variables(setting.as_slice(), || {
-            Frames::open(offer, plan.frame_size, name.as_deref(), plan.sleeper.is_some())
+        let (known, variables) = (offer.known(), variables_for(&offer));
+        let open = || Frames::open(offer, plan.frame_size, name.as_deref(), plan.sleeper.is_some());
+        let (frames, filter) = host::with_variables(&variables, || {
+            if known.rdm.trusts_datagrams {
+                SenderFilter::around(plan.library.path(), open)
+            } else if plan.is_shm {
+                Ok((shm_space::reserving(open)?, None))
+            } else {
+                Ok((guarding_ports(plan.library, known.family, PortUse::Data, open)?, None))
+            }
         })?;
         let station = frames.station();
         let (file, name) = (name.map(|name| shm::own(station, name)).transpose()?, station.name()?);
-        let locksmith = plan.is_shm.then(|| Locksmith::start(&name, plan.library.version()));
-        let locksmith = locksmith.transpose().map_err(|error| os_error(&error))?.flatten();
+        let recovery = plan.is_shm.then(|| LockRecovery::start(&name, plan.library.version()));
+        let lock_recovery = recovery.transpose().map_err(|error| os_error(&error))?.flatten();
         let watch = match &plan.sleeper {
             Some(sleeper) => {
                 Some((sleeper.clone(), watch(sleeper, station.completions().wait_fd()?)?))
@@ -119,24 +153,21 @@ impl Port {
         Ok(Self {
             peers,
             by_name,
+            filter,
             frames,
             name,
             ip,
             seats: 0,
             slots_used: 0,
-            keeps_peers,
+            rdm: known.rdm,
             watch,
             file,
-            locksmith,
+            lock_recovery,
         })
     }
 
     fn has_free_slot(&self) -> bool {
-        match (self.file.is_some(), self.keeps_peers) {
-            (true, _) => self.slots_used < SHM_PEERS,
-            (_, true) => self.slots_used < EFA_PEERS,
-            _ => true,
-        }
+        self.rdm.peers.is_none_or(|most| self.slots_used < most)
     }
 
     fn add_peer(&mut self, name: &[u8]) -> Result<usize, RawError> {
@@ -145,7 +176,7 @@ impl Port {
             return Err(RawError::of_call(Call::AvInsert, errno::EAFNOSUPPORT));
         }
         let _in_this_process = if is_shm { shm::find(name)? } else { None };
-        let _watched = self.locksmith.as_ref().map(|locksmith| locksmith.watch(name));
+        let _watched = self.lock_recovery.as_ref().map(|recovery| recovery.watch(name));
         let _watched = _watched
             .transpose()
             .map_err(|error| RawError::of_call(Call::AvInsert, os_error(&error).err))?;
@@ -154,6 +185,7 @@ impl Port {
         if is_shm {
             shm::find(name)?;
         }
+        self.filter.iter().for_each(|filter| filter.set_admitted(name, true));
         let name = name.to_vec();
         self.by_name.insert(name.clone(), self.peers.vacant_key());
         let (seats, in_flight, reached) = Default::default();
@@ -193,6 +225,7 @@ impl Port {
     }
 
     fn remove_peer(&self, peer: Peer) {
+        self.filter.iter().for_each(|filter| filter.set_admitted(&peer.name, false));
         if let Err(raw) = self.frames.station().remove(peer.destination) {
             tracing::warn!(%raw, "cannot remove an address");
             std::mem::forget(peer._in_this_process);
@@ -201,7 +234,7 @@ impl Port {
 
     #[cold]
     fn remove_unused_peers(&mut self) {
-        if self.keeps_peers {
+        if self.rdm.keeps_addresses {
             return;
         }
         // On shm 1.17, the slot of a peer that never answered would not work for the next one.

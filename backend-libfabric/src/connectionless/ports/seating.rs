@@ -42,6 +42,14 @@ impl Ports {
         }
     }
 
+    /// Fails now, and not at the first channel, if `/dev/shm` cannot take even one endpoint.
+    pub(in crate::connectionless) fn check_room(&self) -> Result<(), RawError> {
+        if self.plan.is_shm && shm::is_nearly_full() {
+            Port::open(&self.plan, None)?;
+        }
+        Ok(())
+    }
+
     /// One more than the highest index of an endpoint.
     #[inline]
     pub(in crate::connectionless) fn count(&self) -> usize {
@@ -58,7 +66,7 @@ impl Ports {
         &mut self,
         local: IpAddr,
     ) -> Result<(Seat, Vec<u8>), RawError> {
-        let ip = self.plan.follows_tcp.then_some(local.to_canonical());
+        let ip = Some(local.to_canonical()).filter(|ip| self.plan.local_ips.contains(*ip));
         let fits = |port: &Port| port.ip == ip && port.has_free_slot();
         let port = match self.open.iter().position(|port| port.as_ref().is_some_and(fits)) {
             Some(index) => index,

@@ -12,22 +12,29 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use super::shm;
+use super::Workaround;
+use crate::connectionless::shm;
 use crate::lock;
+
+pub(crate) static WORKAROUND: Workaround = Workaround {
+    provider: "shm",
+    without: "A peer that is killed in the middle of a send can stall this process for good",
+    checked: &[(1, 15)..=(2, 6)],
+};
 
 const LOOK_EVERY: Duration = Duration::from_millis(200);
 const SAMPLES: u32 = 1000;
 const SAMPLE_EVERY: Duration = Duration::from_millis(1);
 
-/// Where `struct smr_region` has the lock, by each release's source.
+/// Where `struct smr_region` has the lock, by each release's source. 2.5 has none.
 fn offset_in(version: (u32, u32)) -> Option<u64> {
     let offset = match version {
-        (1, 15..=17) => 24,
-        (1, 22) => 56,
+        (1, ..=20) => 24,
+        (1, _) | (2, ..=4) => 56,
         (2, 6) => 64,
         _ => return None,
     };
-    cfg!(target_pointer_width = "64").then_some(offset)
+    (WORKAROUND.is_on(version) && cfg!(target_pointer_width = "64")).then_some(offset)
 }
 
 struct Locks {
@@ -73,14 +80,14 @@ impl Locks {
 }
 
 /// Watches over one endpoint until it is dropped.
-pub(super) struct Locksmith {
+pub(crate) struct LockRecovery {
     locks: Arc<Locks>,
     thread: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
 }
 
-impl Locksmith {
+impl LockRecovery {
     /// For an endpoint whose name no peer has yet. `None` if this version's lock is not known.
-    pub(super) fn start(name: &[u8], version: (u32, u32)) -> io::Result<Option<Self>> {
+    pub(crate) fn start(name: &[u8], version: (u32, u32)) -> io::Result<Option<Self>> {
         let Some(offset) = offset_in(version) else { return Ok(None) };
         let (own, mut when_open) = (shm::open_to_write(name)?, [0; 4]);
         own.read_exact_at(&mut when_open, offset)?;
@@ -94,14 +101,14 @@ impl Locksmith {
         Ok(Some(Self { locks, thread: Some((keep_going, thread)) }))
     }
 
-    pub(super) fn watch(&self, peer: &[u8]) -> io::Result<Watched> {
+    pub(crate) fn watch(&self, peer: &[u8]) -> io::Result<Watched> {
         let file = Arc::new(shm::open_to_write(peer)?);
         lock(&self.locks.peers).push(file.clone());
         Ok(Watched { locks: self.locks.clone(), file })
     }
 }
 
-impl Drop for Locksmith {
+impl Drop for LockRecovery {
     fn drop(&mut self) {
         if let Some((keep_going, thread)) = self.thread.take() {
             drop(keep_going);
@@ -111,7 +118,7 @@ impl Drop for Locksmith {
 }
 
 /// A peer in the address vector.
-pub(super) struct Watched {
+pub(crate) struct Watched {
     locks: Arc<Locks>,
     file: Arc<File>,
 }

@@ -1,10 +1,12 @@
-//! What evfab knows of each provider that libfabric does not say.
+//! How the providers with connected endpoints differ.
 
 use evfab_api::Capabilities;
 use evfab_api::provider::{Dialect, Quirks};
 
+use super::Version;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Family {
+pub(crate) enum Family {
     Tcp,
     Sockets,
     Verbs,
@@ -13,16 +15,12 @@ pub(super) enum Family {
 }
 
 impl Family {
-    pub(super) fn of(provider: &str) -> Self {
-        match provider {
-            "tcp" | "net" => Self::Tcp,
-            "sockets" => Self::Sockets,
-            "verbs" => Self::Verbs,
-            _ => Self::Other,
-        }
-    }
+    /// Older versions set aside each endpoint's whole receive queue in the completion queue.
+    pub(crate) const VERBS_STOPS_RESERVING: Version = (1, 19);
+    /// Older versions block in `fi_endpoint` until they have found the peer.
+    const VERBS_STOPS_BLOCKING: Version = (1, 21);
 
-    pub(super) fn dialect(self) -> Dialect {
+    pub(crate) fn dialect(self) -> Dialect {
         match self {
             Self::Tcp | Self::Other => Dialect::Tcp,
             Self::Sockets => Dialect::Sockets,
@@ -30,7 +28,7 @@ impl Family {
         }
     }
 
-    pub(super) fn quirks(self) -> Quirks {
+    pub(crate) fn quirks(self) -> Quirks {
         match self {
             Self::Tcp => Quirks::HEAD_OF_LINE_BLOCKING | Quirks::RMA_OUTLIVES_REGION,
             // Each direction may have a TCP connection of its own, and a fence takes only one.
@@ -44,7 +42,7 @@ impl Family {
         }
     }
 
-    pub(super) fn capabilities(self, version: (u32, u32)) -> Capabilities {
+    pub(crate) fn capabilities(self, version: Version) -> Capabilities {
         let mut capabilities = Capabilities::RMA;
         capabilities.set(Capabilities::BACK_PRESSURE, self != Self::Sockets);
         capabilities.set(Capabilities::REJECT_DATA, self != Self::Tcp || version >= (1, 17));
@@ -52,19 +50,25 @@ impl Family {
         capabilities
     }
 
+    /// Where this holds, `fi_getinfo` must not look for the peer: from 2.2 it does so under a lock of
+    /// the whole process, and every other connect would wait for a dead host.
+    pub(crate) fn connects_without_blocking(self, version: Version) -> bool {
+        self == Self::Tcp || self == Self::Verbs && version >= Self::VERBS_STOPS_BLOCKING
+    }
+
     /// sockets has a descriptor only with its own progress thread, which spins a whole core for as
     /// long as one message waits for a receive.
-    pub(super) fn has_wait_fd(self) -> bool {
+    pub(crate) fn has_wait_fd(self) -> bool {
         self != Self::Sockets
     }
 
     /// sockets sends nothing outside a poll, so a message must not look sent before its completion.
-    pub(super) fn can_inject(self) -> bool {
+    pub(crate) fn can_inject(self) -> bool {
         self != Self::Sockets
     }
 
     /// Whether a domain serves one device only.
-    pub(super) fn is_tied_to_device(self) -> bool {
+    pub(crate) fn is_tied_to_device(self) -> bool {
         matches!(self, Self::Verbs | Self::Other)
     }
 }
