@@ -51,8 +51,9 @@ pub(super) fn drive(
     plan: &Plan,
 ) -> Result<Measurement, Failure> {
     let fabric = AsyncTransport::new(transport);
-    let channel =
-        fabric.block_on(fabric.connect(address, &connect_options(plan))).map_err(Failure::run)?;
+    let channel = fabric
+        .block_on(fabric.connect(address, &connect_options(plan)))
+        .map_err(|failed| Failure::Run(super::explain_refusal(&failed.error, &failed.data)))?;
     let transport = fabric.transport();
     match plan.kind {
         Kind::Pingpong => spin_on(&fabric, plan, ping(transport, &channel, plan)),

@@ -19,7 +19,7 @@ use evfab_libfabric::Options;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::across::Part;
-use self::plan::{Api, Kind, Plan};
+use self::plan::{Api, Kind, Plan, explain_refusal};
 use crate::backend::BackendArgs;
 use crate::cluster::{PairArgs, RankArgs, Seat};
 use crate::failure::Failure;
@@ -125,13 +125,8 @@ fn await_connected<T: Transport>(
         match next_event(transport) {
             Some(EventKind::Connected) => return Ok(channel),
             Some(EventKind::Closed(cause)) => {
-                let said = String::from_utf8_lossy(&channel.peer_data()).into_owned();
                 let error = cause.err().map(|error| error.to_string()).unwrap_or_default();
-                return Err(Failure::Run(if said.is_empty() {
-                    error
-                } else {
-                    format!("{error}: {said:?}")
-                }));
+                return Err(Failure::Run(explain_refusal(error, &channel.peer_data())));
             }
             _ => {}
         }

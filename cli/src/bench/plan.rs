@@ -1,5 +1,6 @@
 //! What a run measures. The driving side sends it as connect data.
 
+use std::fmt::Display;
 use std::time::Duration;
 
 use bytes::{Buf, BufMut};
@@ -7,6 +8,8 @@ use serde::{Deserialize, Serialize};
 
 const MAGIC: &[u8] = b"evfb";
 const VERSION: u8 = 1;
+/// How every version starts its refusal of another.
+const REFUSAL: &str = "this is evfab bench, protocol";
 const MAX_SIZE: usize = 256 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, Serialize, Deserialize)]
@@ -67,8 +70,20 @@ impl Plan {
                 Self::new(served, Some(size), Duration::from_micros(numbers.get_u64_le()))
             }
             Some([VERSION, ..]) => Err(format!("this host serves {served:?}").to_lowercase()),
-            _ => Err(format!("this is evfab bench, protocol {VERSION}")),
+            Some([theirs, ..]) => Err(format!("{REFUSAL} {VERSION}, not {theirs}")),
+            _ => Err(format!("{REFUSAL} {VERSION}")),
         }
+    }
+}
+
+/// Words for a connect that failed, with the reason that the serving side gave, if any.
+pub(super) fn explain_refusal(error: impl Display, reason: &[u8]) -> String {
+    match String::from_utf8_lossy(reason) {
+        said if said.is_empty() => error.to_string(),
+        said if said.starts_with(REFUSAL) => {
+            format!("{error}: {said:?}; this side speaks protocol {VERSION}")
+        }
+        said => format!("{error}: {said:?}"),
     }
 }
 
