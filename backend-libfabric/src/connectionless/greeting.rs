@@ -8,7 +8,7 @@ use crate::ffi::MAX_NAME;
 
 const MAGIC: &[u8; 4] = b"evfR";
 /// Of the greetings and the frames.
-const VERSION: u8 = 1;
+pub(super) const VERSION: u8 = 1;
 const HEAD: usize = 8;
 pub(super) const MAX_DATA: usize = 256;
 const MAX_BODY: usize = 1024;
@@ -58,7 +58,7 @@ pub(super) enum Greeting {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Garbled {
     NoGreeting,
-    OtherVersion,
+    OtherVersion(u8),
 }
 
 fn put_bytes(body: &mut Vec<u8>, bytes: &[u8]) {
@@ -163,7 +163,7 @@ impl Greeting {
         };
         let len = usize::from(u16::from_le_bytes([low, high]));
         if version != VERSION {
-            return Err(Garbled::OtherVersion);
+            return Err(Garbled::OtherVersion(version));
         }
         if len > MAX_BODY {
             return Err(Garbled::NoGreeting);
@@ -227,7 +227,7 @@ mod tests {
     fn what_is_no_greeting_is_refused_at_once() {
         let take = |bytes: &[u8]| Greeting::take(&mut bytes.to_vec());
         assert_eq!(take(b"G"), Err(Garbled::NoGreeting));
-        assert_eq!(take(b"evfR\x02\x00\x00\x00"), Err(Garbled::OtherVersion));
+        assert_eq!(take(b"evfR\x02\x00\x00\x00"), Err(Garbled::OtherVersion(2)));
         assert_eq!(take(b"evfR\x01\x00\xff\xff"), Err(Garbled::NoGreeting));
         assert_eq!(take(b"evfR\x01\x03\x02\x00\x01\x00"), Err(Garbled::NoGreeting));
         assert_eq!(take(b"evfR\x01\x02\x00\x00"), Ok(Some(Greeting::Gone)));

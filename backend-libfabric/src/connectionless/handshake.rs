@@ -21,7 +21,7 @@ use evfab_api::{HandleId, RawError};
 use super::Connectionless;
 use super::flow::Flow;
 use super::frame::Mark;
-use super::greeting::{Card, Garbled, Greeting};
+use super::greeting::{Card, Garbled, Greeting, VERSION};
 use super::lines::{HangUp, Purpose, socket_error};
 use super::links::{Link, Stage};
 use super::ports::Seat;
@@ -228,7 +228,9 @@ impl Connectionless {
                 Ok(())
             }
             HangUp::Failed(raw) => Err(raw),
-            HangUp::Garbled(Garbled::OtherVersion) => Err(MISMATCH),
+            HangUp::Garbled(Garbled::OtherVersion(theirs)) => {
+                Err(RawError::new(MISMATCH.err, u16::from_be_bytes([theirs, VERSION]).into()))
+            }
             HangUp::Garbled(_) if is_first_answer => Err(RawError::new(errno::ENOPROTOOPT, 0)),
             HangUp::Garbled(_) => Err(BROKEN_PROTOCOL),
         }

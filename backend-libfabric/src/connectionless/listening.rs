@@ -7,7 +7,7 @@ use evfab_api::provider::{ControlEvent, Dialect, errno};
 use evfab_api::{Address, HandleId, RawError, SetupError, Step, Time};
 
 use super::Connectionless;
-use super::greeting::{Garbled, Greeting};
+use super::greeting::{Garbled, Greeting, VERSION};
 use super::lines::{HangUp, Purpose, socket_error};
 use crate::os::listening_address;
 
@@ -82,7 +82,7 @@ impl Connectionless {
     pub(super) fn hear_stranger(&mut self, key: usize, last_chance: bool) {
         let line = &mut self.lines.open[key];
         let Purpose::Stranger { listener, .. } = line.purpose else { return };
-        let theirs = match (line.hear(), line.stream.peer_addr()) {
+        match (line.hear(), line.stream.peer_addr()) {
             (Ok(None), _) if !last_chance => return,
             (Ok(Some(Greeting::Request { fabric, data })), Ok(mut peer))
                 if fabric == self.fabric =>
@@ -95,14 +95,18 @@ impl Connectionless {
                 let event = ControlEvent::Request { listener, request, peer, data };
                 return self.links.events.push_back(event);
             }
-            (Ok(Some(Greeting::Request { fabric, .. })), Ok(_)) => fabric,
-            (Err(HangUp::Garbled(Garbled::OtherVersion)), _) => "another evfab".into(),
+            (Ok(Some(Greeting::Request { fabric, .. })), Ok(_)) => {
+                tracing::warn!(theirs = ?fabric, ours = self.fabric, "a peer runs on another fabric");
+            }
+            (Err(HangUp::Garbled(Garbled::OtherVersion(theirs))), _) => tracing::warn!(
+                "refused a peer that speaks connectionless version {theirs}; this side speaks \
+                 version {VERSION}"
+            ),
             _ => {
                 self.lines.hang_up(key);
                 return;
             }
-        };
-        tracing::warn!(?theirs, ours = self.fabric, "a peer runs on another fabric");
+        }
         self.send_away(key, &Greeting::Mismatch { fabric: self.fabric.clone() });
     }
 

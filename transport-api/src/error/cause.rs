@@ -179,6 +179,9 @@ causes! {
         "Check the port, and that both ends use the same provider";
     OTHER_FABRIC: lasting Refused, "the peer runs another provider, or a version that does not match",
         "Use the same backend, libfabric and evfab on both ends";
+    OTHER_VERSION: lasting Refused,
+        "the peer speaks connectionless version {0} and this side version {1}",
+        "Run the same evfab on both ends";
     MEMORY_NOT_SHARED: passing Unreachable, "the peer's shared memory is not in this /dev/shm",
         "shm joins only processes of one user on one host; use tcp otherwise";
     UNREACHABLE: passing Unreachable, "there is no route to that host on this fabric",

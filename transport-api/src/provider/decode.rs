@@ -66,6 +66,8 @@ pub enum Dialect {
     Verbs,
     /// The numbers of evfab's own protocol over connectionless endpoints. With `ECONNREFUSED`,
     /// anything but 0 marks a rejection. With `ENOSPC`, it is the MiB that `/dev/shm` must hold.
+    /// With `EPROTONOSUPPORT`, it is the peer's version of the protocol times 256 plus this
+    /// side's, or 0 if the fabrics differ.
     Connectionless,
 }
 
@@ -82,6 +84,10 @@ impl Dialect {
             (_, ECONNREFUSED) if !data.is_empty() => &cause::REJECTED,
             (Self::Sockets, ECONNREFUSED) if queued => &cause::REJECTED,
             (Self::Connectionless, ECONNREFUSED) if raw.prov_errno != 0 => &cause::REJECTED,
+            (Self::Connectionless, EPROTONOSUPPORT) if raw.prov_errno != 0 => {
+                let [.., theirs, ours] = raw.prov_errno.to_be_bytes().map(usize::from);
+                return cause::OTHER_VERSION.at(step).sizes(theirs, ours).with_raw(raw);
+            }
             (Self::Connectionless, EPROTONOSUPPORT) => &cause::OTHER_FABRIC,
             (Self::Connectionless, EPROTO) => &cause::BROKEN_PROTOCOL,
             (Self::Connectionless, ECOMM) => &cause::LOST_IN_FABRIC,
