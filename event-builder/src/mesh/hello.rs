@@ -76,9 +76,10 @@ impl Hello {
         bytes
     }
 
-    /// The rank that an introduction claims, whatever else is wrong with it.
+    /// The rank that an introduction claims, whatever else is wrong with it. Every version has it
+    /// at this place, so that a node can say which rank it refused.
     pub(super) fn claimed_rank(bytes: &[u8]) -> Option<usize> {
-        let mut from = bytes.strip_prefix(&MAGIC)?.strip_prefix(&[VERSION])?.get(8 + 4..)?;
+        let mut from = bytes.strip_prefix(&MAGIC)?.get(1 + 8 + 4..)?;
         from.try_get_u32_le().ok().map(|rank| rank as usize)
     }
 
