@@ -1,7 +1,7 @@
 //! What both kinds of provider need from the operating system.
 
 use std::hash::{BuildHasher, RandomState};
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use evfab_api::provider::{OsSleeper, errno};
@@ -48,6 +48,21 @@ pub(crate) fn listening_address(
         address.set_ip(source);
     }
     Ok(address)
+}
+
+/// The local address that the kernel would use towards `peer`. This sends nothing.
+pub(crate) fn source_towards(peer: SocketAddr) -> std::io::Result<IpAddr> {
+    let any: IpAddr =
+        if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((if peer.ip().is_loopback() { peer.ip() } else { any }, 0))?;
+    socket.connect(peer)?;
+    Ok(socket.local_addr()?.ip())
+}
+
+/// Whether the host has this address. If the kernel cannot be asked, it is taken to.
+pub(crate) fn is_local(ip: IpAddr) -> bool {
+    let bound = UdpSocket::bind((ip.to_canonical(), 0));
+    !bound.is_err_and(|error| error.kind() == std::io::ErrorKind::AddrNotAvailable)
 }
 
 /// Whether the other end of a connection has closed it.

@@ -1,7 +1,7 @@
 //! One provider type for every kind of endpoint.
 
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
 use evfab_api::provider::{
@@ -15,6 +15,7 @@ use evfab_api::{
 use crate::connected::{Connected, MultiDevice};
 use crate::connectionless::Connectionless;
 use crate::ffi::Info;
+use crate::os::{is_local, source_towards};
 use crate::{Library, Options};
 
 /// The [`Provider`] over libfabric, from [`Options::open_provider`].
@@ -99,6 +100,14 @@ unsafe impl Provider for LibfabricProvider {
 
     fn handle_on(&self, channel: HandleId, handle: RemoteHandle) -> RemoteHandle {
         either!(&self.0, handle_on(channel, handle))
+    }
+
+    fn source_for(&self, peer: SocketAddr) -> Option<IpAddr> {
+        either!(&self.0, source_for(peer)).or_else(|| source_towards(peer).ok())
+    }
+
+    fn has_address(&self, ip: IpAddr) -> bool {
+        is_local(ip)
     }
 
     forward! {

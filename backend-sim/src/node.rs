@@ -111,6 +111,25 @@ impl Node {
         self.runtime.world.borrow_mut().hosts[self.host].memlock = bytes;
     }
 
+    /// Sets the most payload that its interface takes in one packet. The default is 4,096 bytes.
+    ///
+    /// As on RoCE, a channel uses the MTU of the node that connected. If its peer's is smaller,
+    /// every longer message is lost. `sim:tcp` agrees on the smaller one, as TCP does.
+    pub fn set_mtu(&self, bytes: usize) {
+        self.runtime.world.borrow_mut().hosts[self.host].mtu = bytes;
+    }
+
+    /// Takes the IP address off its interface. Its processes run on and are not told, but nothing
+    /// passes to or from other nodes. Like [`crash`](Self::crash), this is not recorded in the plan.
+    pub fn remove_address(&self) {
+        self.runtime.world.borrow_mut().set_has_address(self.host, false);
+    }
+
+    /// Undoes [`remove_address`](Self::remove_address).
+    pub fn restore_address(&self) {
+        self.runtime.world.borrow_mut().set_has_address(self.host, true);
+    }
+
     /// Asks the kernel at each registration whether an adapter could pin the memory, which finds
     /// real device mappings. It takes milliseconds, and so is off by default.
     pub fn inspect_mappings(&self, inspect: bool) {

@@ -2,7 +2,7 @@
 
 use std::cell::RefMut;
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
 use evfab_api::provider::{
@@ -86,6 +86,17 @@ unsafe impl Provider for SimProvider {
 
     fn leak_witness(&mut self, id: usize) -> Option<Box<dyn Send + Sync>> {
         Some(Box::new(self.world().leak_witness(self.process, id)?))
+    }
+
+    /// A device keeps the address that it was opened with. A socket takes one from its route.
+    fn source_for(&self, peer: SocketAddr) -> Option<IpAddr> {
+        let source = if peer.ip().is_loopback() { peer.ip() } else { self.info.local_ip };
+        let is_tied = self.world().profile.has_queue_pairs();
+        (is_tied || self.has_address(source)).then_some(source)
+    }
+
+    fn has_address(&self, ip: IpAddr) -> bool {
+        self.world().has_address(self.host, ip)
     }
 
     fn listen(&mut self, listener: HandleId, address: &Address) -> Result<SocketAddr, SetupError> {

@@ -6,12 +6,11 @@ use std::sync::Arc;
 use evfab_api::provider::{ControlEvent, errno};
 use evfab_api::{Call, HandleId, RawError, Step};
 
-use super::routes::source_towards;
 use super::{Connected, Family};
 use crate::ffi::{Endpoint, Info, Query, RawEvent};
 use crate::interpose::sockets::{PortUse, guarding_ports};
 use crate::interpose::type_of_service::marking;
-use crate::os::resolve;
+use crate::os::{resolve, source_towards};
 
 /// What the provider has for one channel.
 #[derive(Default)]

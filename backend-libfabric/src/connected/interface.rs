@@ -1,6 +1,6 @@
 //! The `Provider` trait, and with it the data path.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
 use evfab_api::provider::{
@@ -108,6 +108,10 @@ unsafe impl Provider for Connected {
 
     unsafe fn deregister(&mut self, id: usize) -> Result<(), RawError> {
         self.regions.try_remove(id).map_or(Ok(()), MemoryRegion::close)
+    }
+
+    fn source_for(&self, peer: SocketAddr) -> Option<IpAddr> {
+        routes::route(std::slice::from_ref(self), peer).1
     }
 
     fn listen(&mut self, listener: HandleId, address: &Address) -> Result<SocketAddr, SetupError> {

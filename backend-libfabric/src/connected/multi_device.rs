@@ -3,7 +3,7 @@
 //! A channel stays on one device. Memory is registered with the best device at once, and with each
 //! other one from that device's first channel on.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
 use evfab_api::provider::{
@@ -212,6 +212,10 @@ unsafe impl Provider for MultiDevice {
         let mut regions = self.regions.iter().map(|(_, region)| region);
         let region = regions.find(|region| region.handle_on(region.home) == Some(handle));
         region.and_then(|region| region.handle_on(self.place_of(channel))).unwrap_or(handle)
+    }
+
+    fn source_for(&self, peer: SocketAddr) -> Option<IpAddr> {
+        routes::route(&self.devices, peer).1
     }
 
     fn listen(&mut self, listener: HandleId, address: &Address) -> Result<SocketAddr, SetupError> {

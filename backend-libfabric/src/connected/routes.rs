@@ -1,6 +1,6 @@
 //! Which device and local address a listener or a connect uses.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, SocketAddr};
 
 use evfab_api::provider::Cause;
 use evfab_api::{Address, ErrorKind, HandleId, SetupError, Step};
@@ -8,7 +8,7 @@ use if_addrs::IfAddr;
 
 use super::Connected;
 use crate::ffi::Query;
-use crate::os::listening_address;
+use crate::os::{listening_address, source_towards};
 
 /// Tries for a port that is free on every address.
 const PORT_ATTEMPTS: usize = 16;
@@ -48,15 +48,6 @@ impl LocalAddress {
         };
         same_bits >= self.prefix
     }
-}
-
-/// The local address that the kernel would use towards `peer`. This sends nothing.
-pub(super) fn source_towards(peer: SocketAddr) -> std::io::Result<IpAddr> {
-    let any: IpAddr =
-        if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let socket = UdpSocket::bind((if peer.ip().is_loopback() { peer.ip() } else { any }, 0))?;
-    socket.connect(peer)?;
-    Ok(socket.local_addr()?.ip())
 }
 
 /// The place in `addresses`, which are best first, of the one to reach `peer` from.

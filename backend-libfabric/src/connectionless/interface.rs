@@ -1,6 +1,6 @@
 //! The `Provider` trait.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
 use evfab_api::provider::{
@@ -77,6 +77,10 @@ unsafe impl Provider for Connectionless {
     unsafe fn deregister(&mut self, id: usize) -> Result<(), RawError> {
         self.links.regions.remove(id);
         Ok(())
+    }
+
+    fn source_for(&self, _: SocketAddr) -> Option<IpAddr> {
+        self.source
     }
 
     fn listen(&mut self, listener: HandleId, address: &Address) -> Result<SocketAddr, SetupError> {

@@ -36,6 +36,10 @@ impl World {
         self.raise(process, None, ControlEvent::Resolved { channel, addresses });
     }
 
+    pub(crate) fn has_address(&self, host: usize, ip: IpAddr) -> bool {
+        ip.is_loopback() || self.hosts[host].has_address && self.host_at(ip) == Some(host)
+    }
+
     fn free_port(&mut self, host: usize) -> Option<u16> {
         let host = &mut self.hosts[host];
         let next = host.last_port.saturating_add(1).max(*EPHEMERAL_PORTS.start());
@@ -71,7 +75,7 @@ impl World {
         let in_use = RawError::of_call(Call::PassiveEp, errno::EADDRINUSE);
         if address.ip().is_unspecified() {
             address.set_ip(self.hosts[host].ip);
-        } else if !address.ip().is_loopback() && self.host_at(address.ip()) != Some(host) {
+        } else if !self.has_address(host, address.ip()) {
             return Err(RawError::of_call(Call::PassiveEp, errno::EADDRNOTAVAIL));
         }
         if address.port() == 0 {
@@ -137,6 +141,10 @@ impl World {
     ) -> Result<(), RawError> {
         let host = self.processes[process].host;
         let is_local = target.ip().is_loopback() || target.ip().is_unspecified();
+        if !is_local && !self.hosts[host].has_address {
+            let raw = self.profile.raw((errno::EADDRNOTAVAIL, 0), (errno::ENETUNREACH, 0));
+            return Err(RawError::of_call(Call::Connect, raw.err));
+        }
         let peer = if is_local { Some(host) } else { self.host_at(target.ip()) };
         let nobody = End::new(peer.unwrap_or(host), EndpointId::NONE);
         let id = self.add_endpoint(process, channel, nobody, Stage::Connecting)?;

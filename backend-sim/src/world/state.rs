@@ -34,6 +34,8 @@ pub(crate) struct Host {
     pub(super) last_port: u16,
     pub(crate) memlock: u64,
     pub(crate) inspects_mappings: bool,
+    pub(crate) mtu: usize,
+    pub(crate) has_address: bool,
 }
 
 impl Host {
@@ -54,6 +56,8 @@ impl Host {
             last_port: 0,
             memlock: u64::MAX,
             inspects_mappings: false,
+            mtu: 4096,
+            has_address: true,
         }
     }
 }
@@ -152,6 +156,8 @@ pub(super) struct Endpoint {
     pub(super) stalled: bool,
     pub(super) readable: bool,
     pub(super) in_mid_write: bool,
+    /// Its host chose the path's MTU.
+    pub(super) outgoing: bool,
     /// The peer knows of the end, or cannot be told.
     pub(super) disconnected: bool,
 }
@@ -206,6 +212,7 @@ impl Endpoints {
             stalled: false,
             readable: false,
             in_mid_write: false,
+            outgoing: stage == Stage::Connecting,
             disconnected: false,
         });
         id

@@ -9,7 +9,7 @@ use rand::Rng;
 use super::World;
 use super::agenda::Action;
 use super::packet::{Body, End, HEADER_BYTES, Packet};
-use super::state::{EndpointId, Stage};
+use super::state::{Endpoint, EndpointId, Stage};
 use crate::nanos;
 
 /// Blocks what `from` sends to `to`. `None` is any host.
@@ -87,13 +87,36 @@ impl World {
         let applies = |block: &Block| {
             block.from.is_none_or(|host| host == from) && block.to.is_none_or(|host| host == to)
         };
-        from != to && (self.hosts[to].power_losses > 0 || self.outages.blocks.iter().any(applies))
+        let (sender, receiver) = (&self.hosts[from], &self.hosts[to]);
+        let is_cut_off = receiver.power_losses > 0 || !sender.has_address || !receiver.has_address;
+        from != to && (is_cut_off || self.outages.blocks.iter().any(applies))
+    }
+
+    /// Queue pairs use the MTU of the side that connected. The other's interface drops what is
+    /// longer than its own, however often that is sent.
+    fn exceeds_mtu(&self, packet: &Packet) -> bool {
+        let (sender, receiver) =
+            (self.hosts[packet.from.host()].mtu, self.hosts[packet.to.host()].mtu);
+        let smaller = sender.min(receiver);
+        let path = |end: &Endpoint| if end.outgoing { receiver } else { sender };
+        packet.body.payload_len() > smaller
+            && self.profile.has_queue_pairs()
+            && self.endpoints.get(packet.to.endpoint).is_some_and(|end| path(end) > smaller)
+    }
+
+    pub(crate) fn set_has_address(&mut self, host: usize, has_address: bool) {
+        self.hosts[host].has_address = has_address;
+        self.retransmit();
     }
 
     pub(super) fn arrive(&mut self, packet: Packet) {
         if self.is_blocked(&packet) {
             self.start_retrying(waiter(&packet));
             return self.outages.parked.push((self.now, packet));
+        }
+        if self.exceeds_mtu(&packet) {
+            self.endpoints[packet.to.endpoint].cut = true;
+            return self.start_retrying(waiter(&packet));
         }
         let Packet { from, to, body } = packet;
         self.witness(to.host() << 20 | from.host(), body.payload_len() as u64);

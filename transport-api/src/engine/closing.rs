@@ -261,6 +261,7 @@ impl<P: Provider> Core<P> {
         }
         for index in reaping {
             let delivered = self.is_delivered(index);
+            self.sources.on_ended(&self.provider, &mut self.channels[index]);
             self.flush(index, Queue::Send);
             self.flush(index, Queue::Receive);
             self.end_loan(index);

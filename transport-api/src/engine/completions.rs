@@ -4,6 +4,7 @@ use super::Core;
 use super::channel::{ChannelState, Phase};
 use super::outbox::Space;
 use super::queue::{Load, Op, Outcome};
+use super::sources::may_be_local;
 use crate::error::cause;
 use crate::provider::{Entry, OpId, Polled, Provider, errno};
 use crate::{Completion, Error, ErrorKind, Event, EventKind, HandleId, Queue, RawError, Step};
@@ -248,10 +249,17 @@ impl<P: Provider> Core<P> {
         let error = match op.outcome {
             Outcome::Failed(raw) => {
                 let error = self.dialect.decode_completion(step, raw);
-                let by_peer =
-                    channel.cause.is_err_and(|cause| cause.kind() == ErrorKind::PeerClosed);
-                let telling = by_peer && matches!(step, Step::Write | Step::Read);
-                if error.kind() != ErrorKind::PeerClosed || telling { error } else { cancelled }
+                let is_rma = matches!(step, Step::Write | Step::Read);
+                match (channel.cause.map_err(|cause| cause.kind()), error.kind()) {
+                    (Err(ErrorKind::PeerClosed), ErrorKind::PeerClosed) if is_rma => error,
+                    (_, ErrorKind::PeerClosed) => cancelled,
+                    (Err(ErrorKind::AddressNotAvailable), _)
+                        if may_be_local(error, self.dialect) =>
+                    {
+                        cause::ADDRESS_GONE.at(step).with_raw(raw)
+                    }
+                    _ => error,
+                }
             }
             _ => cancelled,
         };

@@ -140,6 +140,7 @@ impl<P: Provider> Core<P> {
         }
         tracing::debug!(channel = ?id, peer = ?channel.peer, "connected");
         channel.phase = Phase::Open;
+        self.sources.on_connected(&self.provider, channel);
         if channel.dial.take().is_some() {
             channel.peer_data = data;
         }

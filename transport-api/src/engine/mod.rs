@@ -20,6 +20,7 @@ mod queue;
 #[allow(unsafe_code)]
 mod regions;
 mod room;
+mod sources;
 mod timers;
 mod waiting;
 
@@ -39,6 +40,7 @@ use self::listening::{Listener, PendingRequest};
 use self::mailbox::{Letter, Mailbox};
 use self::regions::Regions;
 use self::room::Budget;
+use self::sources::Sources;
 use self::timers::Timers;
 use self::waiting::Pace;
 use crate::provider::{Batch, ControlEvent, Dialect, Provider, Quirks, Sleeper};
@@ -73,6 +75,7 @@ struct Core<P: Provider> {
     requests: BTreeMap<u64, PendingRequest>,
     regions: Regions,
     lenders: Slab<Lender>,
+    sources: Sources,
     timers: Timers,
     mailbox: Arc<Mailbox>,
     send_budget: Budget,
@@ -113,6 +116,7 @@ impl<P: Provider> Core<P> {
             requests: BTreeMap::new(),
             regions: Regions::default(),
             lenders: Slab::new(),
+            sources: Sources::default(),
             timers: Timers::default(),
             send_budget: Budget::new(limits.in_flight / 2),
             receive_budget: Budget::new(limits.in_flight / 2),

@@ -129,8 +129,9 @@ causes! {
     ABORTED: passing Aborted, "this side aborted or dropped it", "";
     PEER_CLOSED: passing PeerClosed, "the peer closed the connection, or its process ended", "";
     PEER_CLOSED_IN_RMA: passing PeerClosed,
-        "the peer closed the connection, as some providers do on a wrong key, range or right",
-        "Check that the peer runs and that its region is still registered";
+        "the connection was lost: the peer closed it, or its process ended",
+        "If the peer still runs, check that its region is registered, as tcp also disconnects \
+         after a wrong key, range or right";
     CONNECT_TIMEOUT: passing TimedOut, "there was no answer by the deadline",
         "Check that the host is up, that no firewall drops the port, and that the peer polls";
     RESOLVE_TIMEOUT: passing TimedOut, "the host name was not resolved by the deadline",
@@ -142,7 +143,8 @@ causes! {
     TRUNCATED: lasting Truncated, "a message was longer than its receive buffer",
         "Post buffers as large as the largest message";
     PEER_TRUNCATED: lasting Truncated, "the peer's adapter could not take the message",
-        "Usually it was longer than the peer's receive buffer";
+        "Usually it was longer than the peer's receive buffer; otherwise check that both hosts \
+         have the same MTU";
     REMOTE_ACCESS: lasting RemoteAccess, "the peer refused the key, the range or the right",
         "Check that its region is still registered, and with that right. A peer with several \
          adapters must take the handle from Channel::handle_for_peer";
@@ -190,6 +192,12 @@ causes! {
         "Check its spelling, or give an IP address";
     PEER_SILENT: passing TimedOut, "the peer stopped answering",
         "Check that its host is up and that the link is good";
+    NOT_ACKNOWLEDGED: passing TimedOut, "the peer stopped answering",
+        "Check that its host is up and that the link is good. If only long messages fail, the \
+         likely cause is an MTU that differs between the hosts, or is smaller on a switch";
+    ADDRESS_GONE: passing AddressNotAvailable,
+        "the local address for this connection is gone from this host's interfaces",
+        "Restore it (see `ip address`), or open a new transport on an address that the host has";
     ADDRESS_IN_USE: passing AddressInUse, "the port is already in use",
         "Stop what listens there, or choose another port";
     ADDRESS_NOT_LOCAL: lasting AddressNotAvailable,

@@ -110,6 +110,7 @@ impl Dialect {
             {
                 &cause::RESET
             }
+            (_, EADDRNOTAVAIL) if step == Step::Connected => &cause::ADDRESS_GONE,
             (_, ENOPROTOOPT) if step == Step::Connect => &cause::NOT_A_PEER,
             (_, err) => by_errno(err),
         };
@@ -161,7 +162,7 @@ fn work_status(status: i32, step: Step) -> &'static Cause {
         9 => &cause::PEER_TRUNCATED,
         10 => &cause::REMOTE_ACCESS,
         7 | 11 | 16 => &cause::REMOTE_FAILURE,
-        12 | 20 => &cause::PEER_SILENT,
+        12 | 20 => &cause::NOT_ACKNOWLEDGED,
         13 => &cause::PEER_NOT_READY,
         19 => &cause::DEVICE_GONE,
         _ => &cause::PROVIDER,

@@ -1,5 +1,5 @@
 use std::collections::VecDeque;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
 use super::{
@@ -107,6 +107,14 @@ unsafe impl<P: Provider> Provider for Faulty<P> {
 
     fn handle_on(&self, channel: HandleId, handle: RemoteHandle) -> RemoteHandle {
         self.inner.handle_on(channel, handle)
+    }
+
+    fn source_for(&self, peer: SocketAddr) -> Option<IpAddr> {
+        self.inner.source_for(peer)
+    }
+
+    fn has_address(&self, ip: IpAddr) -> bool {
+        self.inner.has_address(ip)
     }
 
     fn listen(&mut self, listener: HandleId, address: &Address) -> Result<SocketAddr, SetupError> {

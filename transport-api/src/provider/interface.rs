@@ -1,4 +1,4 @@
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
 use super::{
@@ -107,6 +107,19 @@ pub unsafe trait Provider: 'static {
     fn handle_on(&self, channel: HandleId, handle: RemoteHandle) -> RemoteHandle {
         let _ = channel;
         handle
+    }
+
+    /// The local address from which it would reach `peer` now, if there is one and it can tell.
+    fn source_for(&self, peer: SocketAddr) -> Option<IpAddr> {
+        let _ = peer;
+        None
+    }
+
+    /// Whether the host still has an address that [`source_for`](Self::source_for) gave. The engine
+    /// asks when a channel has failed, so that it does not blame the peer for a local fault.
+    fn has_address(&self, ip: IpAddr) -> bool {
+        let _ = ip;
+        true
     }
 
     /// Listens, and returns the address with the real port. This may resolve a name.
