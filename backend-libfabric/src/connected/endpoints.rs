@@ -3,14 +3,18 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use evfab_api::provider::{ControlEvent, errno};
+use evfab_api::provider::{ControlEvent, OpId, errno};
 use evfab_api::{Call, HandleId, RawError, Step};
 
 use super::{Connected, Family};
-use crate::ffi::{Endpoint, Info, Query, RawEvent};
+use crate::ffi::{Endpoint, Info, Query, RawCompletion, RawEvent};
+use crate::interpose::data_sockets::DataSockets;
 use crate::interpose::sockets::{PortUse, guarding_ports};
 use crate::interpose::type_of_service::marking;
 use crate::os::{resolve, source_towards};
+
+/// sockets needs a pass to see a connection's end, one to close it, and two to free its entries.
+const PASSES_TO_FREE_ENTRIES: usize = 4;
 
 /// What the provider has for one channel.
 #[derive(Default)]
@@ -23,6 +27,8 @@ pub(super) struct Slot {
     /// Whether the peer hung up before it was accepted, which the provider may never report.
     pub(super) peer_left: bool,
     pub(super) uses_sink: bool,
+    /// Only on sockets.
+    pub(super) data_sockets: Option<DataSockets>,
 }
 
 impl Slot {
@@ -115,9 +121,11 @@ impl Connected {
                         error.raw_os_error().unwrap_or(errno::ENETUNREACH),
                     )
                 })?;
-                let endpoint =
-                    self.new_endpoint(offer.with_addresses(Some(with_port(source)), Some(peer))?)?;
+                let info = offer.with_addresses(Some(with_port(source)), Some(peer))?;
+                let (endpoint, data_sockets) = DataSockets::of(|| self.new_endpoint(info));
+                let endpoint = endpoint?;
                 self.install(channel, endpoint.clone());
+                self.slot(channel).data_sockets = data_sockets;
                 let (library, family) = (self.library, Some(self.family));
                 self.offload.run(move || Finished::Dialled {
                     channel,
@@ -222,6 +230,20 @@ impl Connected {
         }
     }
 
+    /// Has sockets end the operations of a channel that is about to close. See [`DataSockets`].
+    fn free_entries(&mut self, channel: HandleId, sockets: &DataSockets) {
+        sockets.shut_down();
+        for _ in 0..PASSES_TO_FREE_ENTRIES {
+            while let Some(RawCompletion::Failed { context, raw }) = self.completions.progress() {
+                // sockets needs no scratch memory, so a context is the operation's id.
+                let op = OpId(context.0 as u64);
+                if op.0 != 0 && !op.belongs_to(channel) {
+                    self.failures.push_back(ControlEvent::OperationFailed { op, raw });
+                }
+            }
+        }
+    }
+
     pub(super) fn end_endpoint(&mut self, channel: HandleId) -> Result<(), RawError> {
         self.shut_down_endpoint(channel);
         let slot = std::mem::take(self.slot(channel));
@@ -237,6 +259,7 @@ impl Connected {
             }
             std::thread::yield_now();
         };
+        slot.data_sockets.iter().for_each(|sockets| self.free_entries(channel, sockets));
         endpoint.close().inspect_err(|_| std::mem::forget(self.sink.take()))?;
         self.contexts.iter_mut().for_each(|contexts| contexts.orphan(channel));
         if slot.uses_sink && !self.slots.iter().any(|slot| slot.uses_sink) {

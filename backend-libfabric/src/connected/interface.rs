@@ -282,7 +282,9 @@ unsafe impl Provider for Connected {
     }
 
     fn read_control(&mut self) -> Option<ControlEvent> {
-        self.read_finished()
+        self.failures
+            .pop_front()
+            .or_else(|| self.read_finished())
             .or_else(|| self.read_endpoint_event())
             .or_else(|| self.read_listeners())
     }
@@ -291,6 +293,7 @@ unsafe impl Provider for Connected {
         let listeners = self.listeners.iter().filter_map(Listener::queue);
         !self.offload.has_results()
             && self.shutdown_due.is_none()
+            && self.failures.is_empty()
             && (!self.wakes() || self.completions.try_wait(listeners.chain([&*self.events])))
     }
 }

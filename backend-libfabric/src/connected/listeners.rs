@@ -11,6 +11,7 @@ use evfab_api::{Call, HandleId, RawError, SetupError, Step};
 
 use super::{Connected, Family};
 use crate::ffi::{Endpoint, EventQueue, PassiveEndpoint, RawEvent, RawRequest};
+use crate::interpose::data_sockets::DataSockets;
 use crate::interpose::sockets::{PortUse, guarding_ports};
 use crate::interpose::type_of_service::marking;
 use crate::os::{has_hung_up, os_error, watch};
@@ -181,10 +182,14 @@ impl Connected {
         let socket = socket_of(&self.listeners[position].endpoint, &request);
         let accept =
             || Endpoint::accept(&self.completions, &self.events, request, data, frees_request);
-        match guarding_ports(self.library, Some(self.family), PortUse::Data, accept) {
+        let guarded = || guarding_ports(self.library, Some(self.family), PortUse::Data, accept);
+        let (accepted, data_sockets) = DataSockets::of(guarded);
+        match accepted {
             Ok(endpoint) => {
                 self.install(channel, Arc::new(endpoint));
-                self.slots[channel.index()].peer_left = socket.is_some_and(has_hung_up);
+                let slot = &mut self.slots[channel.index()];
+                slot.peer_left = socket.is_some_and(has_hung_up);
+                slot.data_sockets = data_sockets.filter(|_| self.family == Family::Sockets);
                 Ok(())
             }
             Err((raw, request)) => {

@@ -10,11 +10,11 @@ mod multi_device;
 mod open;
 mod routes;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use evfab_api::provider::OsSleeper;
+use evfab_api::provider::{ControlEvent, OsSleeper};
 use evfab_api::{Capabilities, HandleId, Memory, TransportInfo};
 use slab::Slab;
 
@@ -39,6 +39,8 @@ pub(crate) struct Connected {
     events: Arc<EventQueue>,
     /// A channel that was just reported as connected, and whose peer has left already.
     shutdown_due: Option<HandleId>,
+    /// Other channels' failed operations, which closing an endpoint took out of the queue.
+    failures: VecDeque<ControlEvent>,
     /// Present if the provider needs scratch memory for each operation.
     contexts: Option<Contexts>,
     /// Where discarded messages go, while any endpoint discards. Only touched pages cost memory.

@@ -1,6 +1,6 @@
 //! Opens the fabric, the domain and the shared queues, and works out the limits.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::net::Ipv4Addr;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -195,6 +195,7 @@ impl Connected {
             last_key: random(),
             last_serial: 0,
             shutdown_due: None,
+            failures: VecDeque::new(),
         })
     }
 }

@@ -203,6 +203,16 @@ impl Completions {
         Ok(count > 0)
     }
 
+    /// Makes progress and leaves the successes in the queue. A failure must be taken out, as
+    /// there is no progress behind it.
+    pub(crate) fn progress(&self) -> Option<RawCompletion> {
+        let _pass = exit::enter()?;
+        let mut unused = fi_cq_data_entry::default();
+        // SAFETY: the queue is open, and writes no entry.
+        let returned = unsafe { fi_cq_read(self.object.as_ptr(), (&raw mut unused).cast(), 0) };
+        (returned == -(FI_EAVAIL as isize)).then(|| self.read_error().ok()).flatten()
+    }
+
     #[cold]
     fn read_error(&self) -> Result<RawCompletion, RawError> {
         /// The entry grew in 1.20. The spare room is for a library that ignores the version asked.

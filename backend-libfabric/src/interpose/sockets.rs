@@ -12,7 +12,7 @@ use libc::{SOCK_CLOEXEC, sockaddr, socklen_t};
 use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 
-use super::{datagrams, imports, scoped, set_errno, type_of_service};
+use super::{data_sockets, datagrams, imports, scoped, set_errno, type_of_service};
 use crate::providers::Family;
 use crate::workarounds::sockets_strangers::first_byte;
 use crate::{Library, lock};
@@ -81,8 +81,9 @@ pub(crate) fn guarding_ports<R>(
     let guard = match family {
         Some(Family::Tcp) => Some(Guard::NeverBlock),
         Some(Family::Sockets) => {
+            let replacements = [(c"recv", recv as _), (c"send", data_sockets::send as _)];
             // SAFETY: as in `install`.
-            unsafe { imports::replace(library.path(), &[(c"recv", recv as _)]) };
+            unsafe { imports::replace(library.path(), &replacements) };
             Some(Guard::TimeOut { first_byte: first_byte(port, library.version()) })
         }
         _ => None,
@@ -124,7 +125,9 @@ unsafe extern "C" fn socketpair(
 
 extern "C" fn epoll_create(_size: c_int) -> c_int {
     // SAFETY: it takes only a number.
-    unsafe { libc::epoll_create1(libc::EPOLL_CLOEXEC) }
+    let fd = unsafe { libc::epoll_create1(libc::EPOLL_CLOEXEC) };
+    data_sockets::note_epoll(fd);
+    fd
 }
 
 unsafe extern "C" fn listen(fd: c_int, backlog: c_int) -> c_int {

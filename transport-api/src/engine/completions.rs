@@ -139,7 +139,7 @@ impl<P: Provider> Core<P> {
     }
 
     #[cold]
-    fn on_op_failed(&mut self, id: OpId, raw: RawError) {
+    pub(super) fn on_op_failed(&mut self, id: OpId, raw: RawError) {
         let Some(index) = self.channel_of(id) else { return };
         let Some(queue) = id.queue() else { return self.on_housekeeping(index, id, Err(raw)) };
         let ops = self.channels[index].queue(queue);

@@ -215,6 +215,7 @@ impl<P: Provider> Core<P> {
             }
             ControlEvent::Connected { channel, data } => self.on_connected(channel, data),
             ControlEvent::Shutdown { channel } => self.on_shutdown(channel),
+            ControlEvent::OperationFailed { op, raw } => self.on_op_failed(op, raw),
             ControlEvent::Error { source: HandleId::TRANSPORT, raw, .. } => {
                 self.fail_all(self.dialect.decode_control(Step::Connected, raw, &[]));
             }

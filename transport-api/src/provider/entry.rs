@@ -209,6 +209,14 @@ pub enum ControlEvent {
         /// Whose peer.
         channel: HandleId,
     },
+    /// A failure that the provider had to take out of the completion queue outside
+    /// [`read_completions`](super::Provider::read_completions).
+    OperationFailed {
+        /// Which.
+        op: OpId,
+        /// The numbers.
+        raw: RawError,
+    },
     /// An error entry.
     Error {
         /// The endpoint or listener; [`HandleId::TRANSPORT`] if the queue itself failed.
