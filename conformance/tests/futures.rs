@@ -2,6 +2,8 @@
 //! mid-flight. `scripts/test` also runs this under valgrind.
 
 use std::net::SocketAddr;
+use std::pin::Pin;
+use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -173,6 +175,142 @@ fn a_receive_that_times_out_loses_no_message() {
         net.timeout(Duration::from_millis(20), receiver.receive()).await.unwrap_err();
         sender.send(filled(&pool, 1)).await.unwrap();
         assert_eq!(*receiver.receive().await.unwrap(), [1; 8]);
+    });
+}
+
+type Pending<'a> = Pin<Box<dyn Future<Output = ()> + 'a>>;
+
+/// Polls the last future first, which is the worst that an executor can do to their order.
+async fn finish_backwards(mut futures: Vec<Pending<'_>>) {
+    futures.reverse();
+    std::future::poll_fn(|cx| {
+        futures.retain_mut(|future| future.as_mut().poll(cx).is_pending());
+        if futures.is_empty() { std::task::Poll::Ready(()) } else { std::task::Poll::Pending }
+    })
+    .await;
+}
+
+async fn started<'a>(futures: impl Iterator<Item = Pending<'a>>) -> Vec<Pending<'a>> {
+    let mut pending = Vec::new();
+    for mut future in futures {
+        if poll_once(&mut future).await.is_none() {
+            pending.push(future);
+        }
+    }
+    pending
+}
+
+/// Each message follows a write of its number, so it must find that number or a later one.
+#[test]
+fn sends_and_writes_go_in_the_order_of_their_first_poll() {
+    const COUNT: u8 = 200;
+    on_every_backend(async |net| {
+        let ([sender, receiver], pool) = (link(net).await, net.transport().pool(400, 999).unwrap());
+        let exposed = SharedMemory::allocate(999).unwrap();
+        let region = net.transport().register_shared(&exposed, Access::REMOTE).unwrap();
+        let (sender, pool, handle) = (&sender, &pool, &region.remote_handle().unwrap());
+        let both = |number: u8| -> [Pending<'_>; 2] {
+            let [data, message] = [(); 2].map(|()| filled(pool, number));
+            let write = async move { sender.write(data.into(), handle, 0, None).await.unwrap() };
+            let send = async move {
+                match number % 4 {
+                    0 => drop(sender.send(message).await.unwrap()),
+                    1 => drop(sender.send_parts(message.into()).await.unwrap()),
+                    2 => sender.feed(message).await.unwrap(),
+                    _ => sender.feed_parts(message.into()).await.unwrap(),
+                }
+            };
+            [Box::pin(async move { drop(write.await) }), Box::pin(send)]
+        };
+        let mut futures = started((0..COUNT - 1).flat_map(both)).await;
+        assert!(sender.counters().stalls > 0, "the queue was never full");
+        let incoming = ReceivePool::new(net.transport().pool(4, 999).unwrap(), 1).unwrap();
+        receiver.receive_from(&incoming).unwrap();
+        let expect = async |numbers: std::ops::Range<u8>| {
+            for number in numbers {
+                assert_eq!(receiver.receive().await.unwrap()[0], number);
+                let mut written = [0];
+                exposed.read_at(0, &mut written).unwrap();
+                assert!(written[0] >= number, "message {number} overtook its write");
+            }
+        };
+        // Now the queue has room, which a newcomer must leave to those who wait.
+        expect(0..20).await;
+        futures.extend(started(both(COUNT - 1).into_iter()).await);
+        zip(finish_backwards(futures), expect(20..COUNT)).await;
+    });
+}
+
+/// Each future is a task of its own here, so one that is not woken stays where it is.
+#[rstest]
+fn a_dropped_future_gives_up_its_place(#[values(1, 2, 4)] dropped: u8, #[values(0, 1)] late: u8) {
+    let sim = Simulation::new(3);
+    let node = sim.add_node("node");
+    let net = AsyncTransport::new(erase(node.open_with(&TransportOptions::new().send_depth(1))));
+    sim.block_on(net.drive(async {
+        let ([sender, receiver], pool) = (link(&net).await, net.transport().pool(7, 999).unwrap());
+        let (sender, mut kept) = (Rc::new(sender), None);
+        for number in 0..5 {
+            let (sender, message) = (sender.clone(), filled(&pool, number));
+            let mut feed = Box::pin(async move { sender.feed(message).await.unwrap() });
+            match poll_once(&mut feed).await {
+                None if number == dropped => kept = Some(feed),
+                None => drop(sim.spawn(feed)),
+                Some(()) => assert_eq!(number, 0),
+            }
+        }
+        for number in (0..5).filter(|number| *number != dropped) {
+            // Late is after it was told of the room.
+            if number > dropped || late == 0 {
+                net.sleep(Duration::from_millis(1)).await;
+                drop(kept.take());
+            }
+            receiver.post_receive(pool.take().unwrap()).unwrap();
+            assert_eq!(receiver.receive().await.unwrap()[0], number);
+        }
+        drop(kept);
+        sender.flush().await.unwrap();
+        assert_eq!(pool.available(), 7);
+    }));
+}
+
+#[test]
+fn every_waiting_future_learns_that_its_channel_has_closed() {
+    let sim = Simulation::new(3);
+    let options = TransportOptions::new().send_depth(1);
+    let net = AsyncTransport::new(erase(sim.add_node("node").open_with(&options)));
+    sim.block_on(net.drive(async {
+        let ([sender, receiver], pool) = (link(&net).await, net.transport().pool(4, 999).unwrap());
+        let sender = Rc::new(sender);
+        let tasks = [0, 1, 2, 3].map(|number| {
+            let (sender, message) = (sender.clone(), filled(&pool, number));
+            sim.spawn(async move { sender.send(message).await.unwrap_err().error.kind() })
+        });
+        net.sleep(Duration::from_millis(1)).await;
+        receiver.abort();
+        for task in tasks {
+            assert_eq!(task.await, Some(ErrorKind::PeerClosed));
+        }
+    }));
+}
+
+#[test]
+fn boxed_messages_go_in_the_order_of_their_first_poll() {
+    on_every_backend(async |net| {
+        let network = Messages::new(net.clone(), 999);
+        let acceptor = network.listen(&any_port(net)).unwrap();
+        let (address, options) = (acceptor.local_addr().into(), ConnectOptions::new());
+        let (client, server) = zip(network.connect(&address, &options), acceptor.accept()).await;
+        let (client, server) = (&client.unwrap(), server.unwrap());
+        let send = |number: u8| -> Pending<'_> {
+            Box::pin(async move { client.send_copy(vec![number; 999].into()).await.unwrap() })
+        };
+        let receive = async {
+            for number in 0..40 {
+                assert_eq!(server.receive().await.unwrap()[0], number);
+            }
+        };
+        zip(finish_backwards(started((0..40).map(send)).await), receive).await;
     });
 }
 

@@ -94,14 +94,17 @@ impl Api {
         let domain = query.domain.map(c_string).transpose()?;
         let mut hints = Info::empty(self)?.with_addresses(query.source, query.destination)?;
         hints.set_depths(query.depth, query.depth);
+        // Over connectionless endpoints, evfab's own protocol orders the writes.
+        let write_order = if query.connectionless { 0 } else { FI_ORDER_WAW | FI_ORDER_SAW };
+        let order = FI_ORDER_SAS | write_order;
         let hints_ptr = hints.as_ptr();
         let mut list = ptr::null_mut();
         // SAFETY: `fi_dupinfo` gave the hints all their attribute structs. The two names are ours,
         // and are taken out again before libfabric frees the hints.
         let outcome = unsafe {
             let hints = &mut *hints_ptr;
-            (*hints.tx_attr).msg_order = FI_ORDER_SAS;
-            (*hints.rx_attr).msg_order = FI_ORDER_SAS;
+            (*hints.tx_attr).msg_order = order;
+            (*hints.rx_attr).msg_order = order;
             let (domain_attr, fabric_attr) = (hints.domain_attr, hints.fabric_attr);
             (*domain_attr).threading = FI_THREAD_DOMAIN;
             (*domain_attr).data_progress = FI_PROGRESS_MANUAL;

@@ -101,6 +101,7 @@ macro_rules! with_cases {
             injected_connect_errors_are_told_apart
             a_write_lands_at_its_offset_and_nowhere_else
             writes_and_reads_of_every_size_are_intact
+            writes_land_in_order_and_before_later_messages
             a_read_fills_several_parts_in_order
             what_a_handle_rules_out_is_refused_locally
             a_write_with_a_wrong_key_fails_and_changes_nothing

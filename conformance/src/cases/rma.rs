@@ -87,6 +87,54 @@ pub(super) fn writes_and_reads_of_every_size_are_intact() -> Case {
     )
 }
 
+/// Each round has a long write, a short one over its end, and a signal, with no wait in between. The
+/// short ones are what a provider could let overtake.
+pub(super) fn writes_land_in_order_and_before_later_messages() -> Case {
+    const ROUNDS: u64 = 8;
+    const LONG: usize = 256 * KIB;
+    const SHORT: usize = 16;
+    let is_notified = |round: u64| round % 2 == 1;
+    rma_case(
+        9,
+        async move |side| {
+            let (channel, handle) = (side.channel().await?, side.hear_handle().await?);
+            let (long, short) = (side.pool(1, LONG)?, side.pool(2, SHORT)?);
+            for round in 0..ROUNDS {
+                let (body, tail) = (message(&long, round, LONG)?, message(&short, !round, SHORT)?);
+                let notification = is_notified(round).then_some(round as u32);
+                channel.write(body.into(), &handle, 0, None, 0)?;
+                channel.write(tail.into(), &handle, (LONG - SHORT) as u64, notification, 0)?;
+                if notification.is_none() {
+                    channel.send(message(&short, round, SHORT)?, 0)?;
+                    side.sent(&channel).await?.result?;
+                }
+                for _ in 0..2 {
+                    side.written(&channel).await?.result?;
+                }
+                side.meet().await?;
+            }
+            Ok(())
+        },
+        async move |side| {
+            let channel = side.channel().await?;
+            post_all(&channel, &side.pool(ROUNDS as usize, SHORT)?)?;
+            let (memory, _region) = side.expose(vec![0; LONG], Access::REMOTE_WRITE)?;
+            for round in 0..ROUNDS {
+                if is_notified(round) {
+                    ensure_eq!(notification(side).await?, round as u32, "the value");
+                } else {
+                    side.expect_message(&channel, round, SHORT).await?;
+                }
+                let observed = contents(&memory, 0..LONG)?;
+                let expected = [pattern(round, LONG - SHORT), pattern(!round, SHORT)].concat();
+                check_bytes(&observed, &expected, "the target")?;
+                side.meet().await?;
+            }
+            Ok(())
+        },
+    )
+}
+
 pub(super) fn a_read_fills_several_parts_in_order() -> Case {
     rma_case(
         9,

@@ -2,12 +2,14 @@
 //! steps: every call allocates, and sending copies.
 
 use std::fmt;
+use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::{BufMut, Bytes};
 
+use super::line::Line;
 use super::{AsyncAcceptor, AsyncChannel, AsyncTransport, ConnectError};
 use crate::error::cause;
 use crate::{
@@ -48,7 +50,7 @@ pub trait MessageChannel: fmt::Debug {
     fn peer(&self) -> Option<SocketAddr>;
 
     /// Copies `message` into a registered buffer and sends it. If the future is dropped, the
-    /// message was not sent.
+    /// message was not sent. Messages go in the order in which their futures are first polled.
     async fn send_copy(&self, message: Bytes) -> Result<(), Error>;
 
     /// The next message, without a copy. A channel has 8 buffers to receive into, and stalls while
@@ -75,6 +77,8 @@ struct Listening<T: Transport> {
 struct Buffered<T: Transport> {
     channel: AsyncChannel<T>,
     outgoing: Pool,
+    /// The pool serves those who wait for it in no order.
+    senders: Line,
 }
 
 impl<T: Transport> Messages<T> {
@@ -88,7 +92,7 @@ impl<T: Transport> Messages<T> {
         match channel.receive_from(&ReceivePool::new(pool()?, 1)?) {
             // The channel's first use says why it closed.
             Err(error) if error.kind() != crate::ErrorKind::Closed => Err(error.into()),
-            _ => Ok(Box::new(Buffered { channel, outgoing: pool()? })),
+            _ => Ok(Box::new(Buffered { channel, outgoing: pool()?, senders: Line::default() })),
         }
     }
 }
@@ -132,6 +136,8 @@ impl<T: Transport> MessageChannel for Buffered<T> {
         if message.len() > capacity {
             return Err(cause::COPY_TOO_LONG.at(Step::Send).sizes(message.len(), capacity));
         }
+        let place = self.senders.join();
+        poll_fn(|cx| place.poll_turn(cx)).await;
         let mut buffer = self.outgoing.acquire().await;
         buffer.put(message);
         Ok(self.channel.feed(buffer).await?)

@@ -7,6 +7,7 @@ use std::task::{Poll, ready};
 use std::time::Duration;
 
 use super::hub::{ChannelSlot, Hub, NO_TICKET, Ticket};
+use super::line::Line;
 use crate::error::cause;
 use crate::{
     Buffer, Channel, Completion, Counters, Error, ErrorKind, EventKind, Parts, ReceivePool,
@@ -15,10 +16,34 @@ use crate::{
 
 /// An open channel. Several futures of one thread can use it at a time. Dropping it aborts it,
 /// unless [`close`](Self::close) has begun.
+///
+/// # Order
+///
+/// Sends, feeds, writes and reads are posted in the order in which their futures are first polled,
+/// also when they have to wait for room. So are the calls of
+/// [`receive_parts`](Self::receive_parts) among themselves. A waiting future that is dropped gives
+/// up its place. One that is kept but no longer polled holds up those behind it.
 pub struct AsyncChannel<T: Transport> {
     channel: T::Channel,
     hub: Rc<Hub<T>>,
     key: usize,
+    /// The futures that wait for room in each queue.
+    send_line: Line,
+    receive_line: Line,
+}
+
+/// Calls `post`, unless earlier futures wait for room: then the queue is full for this one too.
+#[inline(always)]
+fn post_in_turn<V>(
+    line: &Line,
+    value: V,
+    post: impl FnOnce(V) -> Result<(), Refused<V>>,
+) -> Result<(), Refused<V>> {
+    if line.is_occupied() {
+        std::hint::cold_path();
+        return Err(Refused::new(value, cause::QUEUE_FULL.at(Step::Send)));
+    }
+    post(value)
 }
 
 impl<T: Transport> AsyncChannel<T> {
@@ -30,7 +55,8 @@ impl<T: Transport> AsyncChannel<T> {
         let key = hub.state.borrow().channels.vacant_key();
         let channel = open(key as u64)?;
         hub.state.borrow_mut().channels.insert(ChannelSlot::default());
-        Ok(Self { channel, hub: hub.clone(), key })
+        let (send_line, receive_line) = Default::default();
+        Ok(Self { channel, hub: hub.clone(), key, send_line, receive_line })
     }
 
     fn slot(&self) -> RefMut<'_, ChannelSlot> {
@@ -77,13 +103,20 @@ impl<T: Transport> AsyncChannel<T> {
         self.channel.counters()
     }
 
-    /// Follows a refusal: waits for room and posts again, as often as it takes.
+    /// Follows a refusal: waits for its turn and for room, and posts again, as often as it takes.
     async fn persist<V>(
         &self,
+        line: &Line,
         refused: Refused<V>,
         post: impl Fn(V) -> Result<(), Refused<V>>,
     ) -> Result<(), Refused<V>> {
+        let must_queue = line.is_occupied();
+        let place = line.join();
         let (mut first, mut value) = (Some(refused), None);
+        if must_queue {
+            value = first.take().map(|refused| refused.value);
+            poll_fn(|cx| place.poll_turn(cx)).await;
+        }
         poll_fn(|cx| match first.take().map_or_else(|| value.take().map_or(Ok(()), &post), Err) {
             Err(refused) if refused.error.kind() == ErrorKind::QueueFull => {
                 value = Some(refused.value);
@@ -109,13 +142,14 @@ impl<T: Transport> AsyncChannel<T> {
     /// Posts `value` with a ticket as its token, and waits for the completion.
     async fn complete<V>(
         &self,
+        line: &Line,
         value: V,
         post: impl Fn(V, u64) -> Result<(), Refused<V>>,
         unwrap: impl Fn(EventKind) -> Option<Completion<V>>,
     ) -> Result<V, Refused<V>> {
         let ticket = Ticket::new(&self.hub);
-        if let Err(refused) = post(value, ticket.number()) {
-            self.persist(refused, |value| post(value, ticket.number())).await?;
+        if let Err(refused) = post_in_turn(line, value, |value| post(value, ticket.number())) {
+            self.persist(line, refused, |value| post(value, ticket.number())).await?;
         }
         let mut ticket = ticket.issued();
         poll_fn(|cx| {
@@ -134,12 +168,14 @@ impl<T: Transport> AsyncChannel<T> {
     /// Cancel safety: the message is sent whole or not at all, and the buffer returns to its pool.
     pub async fn send(&self, buffer: Buffer) -> Result<Buffer, Refused<Buffer>> {
         let sent = |kind| if let EventKind::Sent(done) = kind { Some(done) } else { None };
-        self.complete(buffer, |buffer, token| self.channel.send(buffer, token), sent).await
+        let send = |buffer, token| self.channel.send(buffer, token);
+        self.complete(&self.send_line, buffer, send, sent).await
     }
 
     /// Like [`send`](Self::send), for several pieces of memory as one message.
     pub async fn send_parts(&self, parts: Parts) -> Result<Parts, Refused<Parts>> {
-        self.complete(parts, |parts, token| self.channel.send_parts(parts, token), with_parts).await
+        let send = |parts, token| self.channel.send_parts(parts, token);
+        self.complete(&self.send_line, parts, send, with_parts).await
     }
 
     /// Sends one message, and returns as soon as it is accepted, which keeps many in flight. The
@@ -147,8 +183,9 @@ impl<T: Transport> AsyncChannel<T> {
     ///
     /// Cancel safety: if the future is dropped, the message was not sent.
     pub async fn feed(&self, buffer: Buffer) -> Result<(), Refused<Buffer>> {
-        if let Err(refused) = self.channel.send(buffer, NO_TICKET) {
-            self.persist(refused, |buffer| self.channel.send(buffer, NO_TICKET)).await?;
+        let send = |buffer| self.channel.send(buffer, NO_TICKET);
+        if let Err(refused) = post_in_turn(&self.send_line, buffer, send) {
+            self.persist(&self.send_line, refused, send).await?;
         }
         self.slot().fed += 1;
         Ok(())
@@ -156,8 +193,9 @@ impl<T: Transport> AsyncChannel<T> {
 
     /// Like [`feed`](Self::feed), for several pieces of memory as one message.
     pub async fn feed_parts(&self, parts: Parts) -> Result<(), Refused<Parts>> {
-        if let Err(refused) = self.channel.send_parts(parts, NO_TICKET) {
-            self.persist(refused, |parts| self.channel.send_parts(parts, NO_TICKET)).await?;
+        let send = |parts| self.channel.send_parts(parts, NO_TICKET);
+        if let Err(refused) = post_in_turn(&self.send_line, parts, send) {
+            self.persist(&self.send_line, refused, send).await?;
         }
         self.slot().fed += 1;
         Ok(())
@@ -201,8 +239,8 @@ impl<T: Transport> AsyncChannel<T> {
     ///
     /// Not cancel safe: once posted, the parts take a message, which is then dropped.
     pub async fn receive_parts(&self, parts: Parts) -> Result<Parts, Refused<Parts>> {
-        self.complete(parts, |parts, token| self.channel.receive_parts(parts, token), with_parts)
-            .await
+        let receive = |parts, token| self.channel.receive_parts(parts, token);
+        self.complete(&self.receive_line, parts, receive, with_parts).await
     }
 
     /// Writes to the peer's memory, and ends when the data is there. See [`Channel::write`].
@@ -216,7 +254,7 @@ impl<T: Transport> AsyncChannel<T> {
         notification: Option<u32>,
     ) -> Result<Parts, Refused<Parts>> {
         let write = |parts, token| self.channel.write(parts, target, offset, notification, token);
-        self.complete(parts, write, with_parts).await
+        self.complete(&self.send_line, parts, write, with_parts).await
     }
 
     /// Reads from the peer's memory. See [`Channel::read`].
@@ -229,10 +267,11 @@ impl<T: Transport> AsyncChannel<T> {
         offset: u64,
     ) -> Result<Parts, Refused<Parts>> {
         let read = |parts, token| self.channel.read(parts, source, offset, token);
-        self.complete(parts, read, with_parts).await
+        self.complete(&self.send_line, parts, read, with_parts).await
     }
 
-    /// Delivers what was accepted, then closes. See [`Channel::close`].
+    /// Delivers what was accepted, then closes. See [`Channel::close`]. A future that still waits
+    /// for room was not accepted, and fails.
     ///
     /// Cancel safety: once polled, the close goes on without the future.
     pub async fn close(&self, timeout: Duration) -> Result<(), Error> {

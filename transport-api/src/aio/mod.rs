@@ -12,6 +12,7 @@ pub mod boxed;
 mod channel;
 mod driver;
 mod hub;
+mod line;
 mod sleep;
 #[cfg(feature = "tokio")]
 #[allow(unsafe_code)]

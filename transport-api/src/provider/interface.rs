@@ -37,7 +37,8 @@ const NOT_IMPLEMENTED: RawError = RawError::of_call(Call::Recv, errno::ENOSYS);
 /// The engine names each endpoint and listener with a [`HandleId`], calls only what their state
 /// allows, and stays within the [`Limits`](crate::Limits). No call may block. A post that has no
 /// room fails with `EAGAIN`. Receives are filled in the order of posting; completions may come in
-/// any order, and need not come at all once an endpoint has failed.
+/// any order, and need not come at all once an endpoint has failed. A write takes effect at its
+/// target before any later write or message of its endpoint does.
 ///
 /// # Safety
 ///
