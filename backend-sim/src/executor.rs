@@ -5,7 +5,7 @@ use std::fmt;
 use std::future::poll_fn;
 use std::panic::Location;
 use std::pin::Pin;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
@@ -16,6 +16,7 @@ use rand::Rng;
 use rand::seq::SliceRandom;
 
 use crate::lock;
+use crate::runtime::Runtime;
 
 pub(crate) type BoxFuture = Pin<Box<dyn Future<Output = ()>>>;
 
@@ -183,6 +184,7 @@ struct Outcome<T> {
     ended: Cell<bool>,
     value: Cell<Option<T>>,
     waiter: Cell<Option<Waker>>,
+    runtime: Weak<Runtime>,
 }
 
 /// Marks the end of a task, whether it finished or was dropped.
@@ -199,11 +201,15 @@ impl<T> Drop for Farewell<T> {
 pub struct Task<T>(Rc<Outcome<T>>);
 
 impl<T: 'static> Task<T> {
-    pub(crate) fn wrap(future: impl Future<Output = T> + 'static) -> (Self, BoxFuture) {
+    pub(crate) fn wrap(
+        runtime: &Rc<Runtime>,
+        future: impl Future<Output = T> + 'static,
+    ) -> (Self, BoxFuture) {
         let outcome = Rc::new(Outcome {
             ended: Cell::new(false),
             value: Cell::new(None),
             waiter: Cell::new(None),
+            runtime: Rc::downgrade(runtime),
         });
         let farewell = Farewell(outcome.clone());
         let wrapped = async move {
@@ -227,6 +233,7 @@ impl<T> Future for Task<T> {
             return Poll::Ready(self.0.value.take());
         }
         self.0.waiter.set(Some(cx.waker().clone()));
+        self.0.runtime.upgrade().inspect(|runtime| runtime.check_executor(cx.waker()));
         Poll::Pending
     }
 }
@@ -246,6 +253,8 @@ pub async fn next_events<T: Transport + ?Sized>(transport: &T, events: &mut Vec<
         0 => {
             if transport.poll_wait(cx).is_ready() {
                 cx.waker().wake_by_ref();
+            } else {
+                transport.check_executor(cx.waker());
             }
             Poll::Pending
         }

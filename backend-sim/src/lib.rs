@@ -14,6 +14,7 @@ mod chaos;
 mod dma;
 mod executor;
 mod fault;
+mod foreign;
 mod network;
 mod node;
 mod plan;

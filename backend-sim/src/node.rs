@@ -64,7 +64,7 @@ impl Node {
     /// Runs a task until it ends or the node crashes. On a node that is down it never runs.
     #[track_caller]
     pub fn spawn<T: 'static>(&self, future: impl Future<Output = T> + 'static) -> Task<T> {
-        let (task, future) = Task::wrap(future);
+        let (task, future) = Task::wrap(&self.runtime, future);
         if self.is_up() {
             self.runtime.executor.add(future, Some(self.host), Location::caller());
         }

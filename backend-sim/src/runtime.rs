@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use evfab_api::Time;
 
 use crate::executor::{BoxFuture, Executor};
+use crate::foreign::ForeignWatch;
 use crate::world::{Order, World, listing};
 
 /// Rounds of tasks at one instant, after which they count as a busy loop and time passes.
@@ -25,6 +26,7 @@ pub(crate) struct Program {
 pub(crate) struct Runtime {
     pub(crate) world: RefCell<World>,
     pub(crate) executor: Executor,
+    pub(crate) foreign: ForeignWatch,
     pub(crate) programs: RefCell<Vec<Program>>,
     pub(crate) time_limit: Cell<Time>,
     /// How long a deadlock must last in real time, as another thread might still use a waker.
@@ -38,6 +40,7 @@ impl Runtime {
         Self {
             world: RefCell::new(world),
             executor: Executor::default(),
+            foreign: ForeignWatch::default(),
             programs: RefCell::default(),
             time_limit: Cell::new(Time::NEVER),
             patience: Cell::new(Duration::from_secs(1)),
@@ -47,6 +50,7 @@ impl Runtime {
 
     /// Runs the simulation until `done`. The ready tasks get a turn even if that holds already.
     pub(crate) fn run_until(&self, done: impl Fn() -> bool) {
+        self.foreign.on_run();
         loop {
             self.run_round(None);
             let finished = done();
@@ -110,6 +114,7 @@ impl Runtime {
         if std::thread::panicking() {
             return;
         }
+        self.foreign.on_run();
         if !self.executor.is_in_task() {
             self.run_round(Some(host));
         }

@@ -80,7 +80,8 @@ impl Simulation {
     }
 
     /// Sets how long, in real time, a deadlock waits for another thread to use a waker before it
-    /// is reported. The default is one second.
+    /// is reported. The default is one second. An executor that does not run the simulation, such
+    /// as tokio, is reported after a tenth of this.
     pub fn set_patience(&self, patience: Duration) {
         self.runtime().patience.set(patience);
     }
@@ -114,7 +115,7 @@ impl Simulation {
     /// A new sleeper that belongs to no transport, to build another executor on. Blocking on it
     /// runs the simulation until its waker is used or its time comes.
     pub fn clock(&self) -> Rc<dyn Sleeper> {
-        Rc::new(SimSleeper::clock(self.runtime()))
+        Rc::new(SimSleeper::users_clock(self.runtime()))
     }
 
     /// Waits for `duration` of virtual time, counted from this call. Cancel safe.
@@ -126,6 +127,7 @@ impl Simulation {
             }
             clock.arm(Sleep::until(due));
             clock.notify(cx.waker());
+            clock.check_executor(cx.waker());
             Poll::Pending
         })
     }
@@ -133,7 +135,7 @@ impl Simulation {
     /// Runs a task that belongs to no node, and so survives crashes. See also [`Node::spawn`].
     #[track_caller]
     pub fn spawn<T: 'static>(&self, future: impl Future<Output = T> + 'static) -> Task<T> {
-        let (task, future) = Task::wrap(future);
+        let (task, future) = Task::wrap(self.runtime(), future);
         self.runtime().executor.add(future, None, Location::caller());
         task
     }

@@ -16,18 +16,27 @@ pub(crate) struct SimSleeper {
     runtime: Rc<Runtime>,
     key: usize,
     bell: Arc<Bell>,
+    /// Present if a user's executor may sleep on it.
+    _handed_out: Option<Rc<()>>,
 }
 
 impl SimSleeper {
     pub(crate) fn new(runtime: Rc<Runtime>, key: usize, process: Option<usize>) -> Self {
         let bell = runtime.world.borrow_mut().adopt_sleeper(key, process);
-        Self { runtime, key, bell }
+        Self { runtime, key, bell, _handed_out: None }
     }
 
     /// One that belongs to no transport.
     pub(crate) fn clock(runtime: &Rc<Runtime>) -> Self {
         let key = runtime.world.borrow_mut().add_sleeper();
         Self::new(runtime.clone(), key, None)
+    }
+
+    /// A clock on which a user can build an executor.
+    pub(crate) fn users_clock(runtime: &Rc<Runtime>) -> Self {
+        let mut clock = Self::clock(runtime);
+        clock._handed_out = Some(runtime.foreign.clocks.clone());
+        clock
     }
 
     pub(crate) fn is_over(&self) -> bool {
@@ -68,6 +77,10 @@ impl Sleeper for SimSleeper {
         if self.is_over() {
             self.bell.wake_task();
         }
+    }
+
+    fn check_executor(&self, waker: &Waker) {
+        self.runtime.check_executor(waker);
     }
 }
 

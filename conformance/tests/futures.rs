@@ -98,6 +98,51 @@ fn a_stream_runs_on_a_plain_executor_and_on_tokio() {
     }
 }
 
+#[rstest]
+#[case::drive(async |_: &Simulation, net: &Net| net.drive(net.sleep(MINUTE)).await)]
+#[case::drive_on_tokio(async |_: &Simulation, net: &Net| net.drive_on_tokio(link(net)).await)]
+#[case::sleep(async |sim: &Simulation, _: &Net| sim.sleep(MINUTE).await)]
+#[case::task(async |sim: &Simulation, _: &Net| sim.spawn(async {}).await)]
+#[case::next_events(async |_: &Simulation, net: &Net| {
+    evfab_sim::next_events(net.transport(), &mut Vec::new()).await
+})]
+fn the_simulator_names_an_executor_that_does_not_run_it<R>(
+    #[case] wait: impl AsyncFn(&Simulation, &Net) -> R,
+    #[values(false, true)] on_tokio: bool,
+) {
+    let sim = Simulation::new(3);
+    let net = AsyncTransport::new(erase(sim.add_node("node").open()));
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
+    let run = || match on_tokio {
+        true => drop(runtime.block_on(wait(&sim, &net))),
+        false => drop(futures_lite::future::block_on(wait(&sim, &net))),
+    };
+    let panic = std::panic::catch_unwind(std::panic::AssertUnwindSafe(run)).unwrap_err();
+    let message = panic.downcast_ref::<&str>().unwrap();
+    assert!(message.contains("tokio") && message.contains("Simulation::block_on"), "{message}");
+}
+
+#[test]
+fn whatever_runs_the_simulation_may_drive_its_transports() {
+    let sim = Simulation::new(3);
+    sim.set_patience(Duration::ZERO);
+    let [outer, net] = ["a", "b"].map(|name| AsyncTransport::new(erase(sim.add_node(name).open())));
+    let naps = || {
+        net.drive(async {
+            for _ in 0..2000 {
+                net.sleep(Duration::from_secs(1)).await;
+            }
+        })
+    };
+    outer.block_on(naps());
+
+    let mut by_hand = std::pin::pin!(naps());
+    while futures_lite::future::block_on(poll_once(&mut by_hand)).is_none() {
+        sim.run_for(Duration::from_secs(1));
+    }
+    assert_eq!((sim.now() - Time::ZERO).as_secs(), 4000);
+}
+
 #[test]
 fn a_rejection_brings_its_data() {
     on_every_backend(async |net| {

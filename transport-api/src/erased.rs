@@ -68,6 +68,7 @@ macro_rules! forward_transport {
             fn wait_fd(&self) -> Option<BorrowedFd<'_>>;
             fn prepare_wait(&self) -> bool;
             fn poll_wait(&self, cx: &mut Context<'_>) -> Poll<()>;
+            fn check_executor(&self, waker: &Waker);
             fn waker(&self) -> Waker;
             fn now(&self) -> Time;
             fn set_timer(&self, due: Time, context: u64) -> TimerId;

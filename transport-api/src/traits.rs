@@ -74,6 +74,18 @@ pub trait Transport: Debug + 'static {
     /// [`wait`](Self::wait) for any executor: `Pending` wakes the task when it should poll.
     fn poll_wait(&self, cx: &mut Context<'_>) -> Poll<()>;
 
+    /// Follows a `Pending` of [`poll_wait`](Self::poll_wait) in a future that relies on its
+    /// executor alone to be polled again, as [`drive`](crate::aio::AsyncTransport::drive) does. It
+    /// may use `waker` at once. A transport that wraps another passes this on.
+    ///
+    /// # Panics
+    ///
+    /// If the transport finds that it can never wake a task of this executor, as a simulated one
+    /// cannot under tokio.
+    fn check_executor(&self, waker: &Waker) {
+        let _ = waker;
+    }
+
     /// Ends the current or the next wait, from any thread.
     fn waker(&self) -> Waker;
 

@@ -1,5 +1,6 @@
 //! Who sleeps, and until when.
 
+use std::cell::Cell;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
@@ -18,7 +19,18 @@ pub(crate) struct Bell {
     pub(crate) task: Mutex<Option<Waker>>,
 }
 
+thread_local! {
+    static ANY_RUNG: Cell<bool> = const { Cell::new(false) };
+}
+
 impl Bell {
+    /// Uses `waker`, and returns whether it leads to a bell.
+    pub(crate) fn is_rung_by(waker: &Waker) -> bool {
+        ANY_RUNG.set(false);
+        waker.wake_by_ref();
+        ANY_RUNG.get()
+    }
+
     pub(crate) fn wake_task(&self) {
         let task = lock(&self.task).take();
         task.into_iter().for_each(Waker::wake);
@@ -31,6 +43,7 @@ impl Wake for Bell {
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
+        ANY_RUNG.set(true);
         self.rung.store(true, SeqCst);
         self.wake_task();
     }

@@ -30,8 +30,21 @@ impl<T: Transport> AsyncTransport<T> {
     /// helper thread stands in for a reactor.
     ///
     /// Cancel safety: that of `future`. Other tasks stall until the transport is driven again.
+    ///
+    /// # Panics
+    ///
+    /// If the transport is simulated and the executor does not run its simulation. Use the
+    /// simulation's `block_on` or `spawn`, or [`block_on`](Self::block_on).
     pub async fn drive<F: Future>(&self, future: F) -> F::Output {
-        self.drive_with(future, |cx| self.hub.transport.poll_wait(cx)).await
+        let transport = &self.hub.transport;
+        self.drive_with(future, |cx| {
+            let polled = transport.poll_wait(cx);
+            if polled.is_pending() {
+                transport.check_executor(cx.waker());
+            }
+            polled
+        })
+        .await
     }
 
     pub(super) async fn drive_with<F: Future>(

@@ -17,7 +17,8 @@ impl<T: Transport> AsyncTransport<T> {
     ///
     /// # Panics
     ///
-    /// Outside a tokio runtime that has I/O enabled.
+    /// Outside a tokio runtime that has I/O enabled, and on a simulated transport as
+    /// [`drive`](Self::drive) does.
     pub async fn drive_on_tokio<F: Future>(&self, future: F) -> F::Output {
         let transport = &self.hub.transport;
         let copy = transport.wait_fd().and_then(|fd| fd.try_clone_to_owned().ok());

@@ -145,6 +145,10 @@ impl<P: Provider> Transport for Engine<P> {
         Poll::Pending
     }
 
+    fn check_executor(&self, waker: &Waker) {
+        self.sleeper.check_executor(waker);
+    }
+
     fn waker(&self) -> Waker {
         self.sleeper.waker()
     }

@@ -59,4 +59,10 @@ pub trait Sleeper: 'static {
 
     /// Wakes `waker` when the armed sleep ends.
     fn notify(&self, waker: &Waker);
+
+    /// See [`Transport::check_executor`](crate::Transport::check_executor). Only a sleeper whose
+    /// time does not pass by itself needs it.
+    fn check_executor(&self, waker: &Waker) {
+        let _ = waker;
+    }
 }
