@@ -48,6 +48,17 @@ impl Profile {
         self != Self::Verbs
     }
 
+    /// A receiver goes on after a message that was too long, as sockets and tcp from 1.22 do.
+    pub(crate) fn outlives_truncation(self) -> bool {
+        self == Self::Strict
+    }
+
+    /// What a disconnect flushes comes at the worst time that libfabric allows: once another
+    /// endpoint has taken the closed one's place.
+    pub(crate) fn flushes_late(self) -> bool {
+        self == Self::Strict
+    }
+
     pub(crate) fn dialect(self) -> Dialect {
         if self.has_queue_pairs() { Dialect::Verbs } else { Dialect::Tcp }
     }

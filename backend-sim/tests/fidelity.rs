@@ -15,7 +15,10 @@ use evfab_test_support as support;
 /// Where the strict profile is meant to be harsher than verbs.
 const STRICT_DIFFERS: &[&str] = &[
     "limits",
+    "message_longer_than_buffer",
     "sleep_while_a_message_waits",
+    "close_with_receives_posted",
+    "send_then_close",
     NEEDS_PURGING,
     "disconnect_with_an_unread_completion",
     "answer_behind_a_waiting_message",
@@ -105,8 +108,9 @@ fn the_strict_profile_is_verbs_with_the_quirks_of_tcp() {
     let last_step = |runs: &[(&str, Transcript)], name| {
         runs.iter().find(|run| run.0 == name).unwrap().1.last().cloned().unwrap()
     };
-    assert_eq!(last_step(&strict, STRICT_DIFFERS[1]), last_step(&tcp, STRICT_DIFFERS[1]));
-    assert!(last_step(&strict, STRICT_DIFFERS[4]).contains(&"client: op 2 done".into()));
+    let [sleep, answer] = ["sleep_while_a_message_waits", "answer_behind_a_waiting_message"];
+    assert_eq!(last_step(&strict, sleep), last_step(&tcp, sleep));
+    assert!(last_step(&strict, answer).contains(&"client: op 2 done".into()));
 }
 
 /// The server has a receive posted when its peer, a third party, is killed.

@@ -58,6 +58,9 @@ pub(super) async fn live(node: Node, index: usize, setup: Setup, model: Rc<RefCe
         events.drain(..).for_each(|event| timers.extend(actor.react(model, event)));
         timers.into_iter().for_each(|due| actor.on_timer(model, due));
         actor.pump(model);
+        if actor.random.random_ratio(1, 4) {
+            actor.check_sleep();
+        }
     }
 }
 
@@ -102,6 +105,15 @@ impl Actor {
         actor.wake_at(actor.transport.now());
         Phase::AFTER_STORM.into_iter().for_each(|phase| actor.wake_at(phase.start()));
         actor
+    }
+
+    /// A program may go to sleep straight after its calls, and must not if they left it an event.
+    fn check_sleep(&self) {
+        if self.transport.prepare_wait() {
+            let mut events = Vec::new();
+            self.transport.poll(&mut events);
+            require!(15, events.is_empty(), "{} could have slept on {events:?}", self.node.name());
+        }
     }
 
     fn wake_at(&self, due: Time) {

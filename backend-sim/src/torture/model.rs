@@ -153,11 +153,32 @@ impl Model {
 
     pub(super) fn refused(&mut self, end: usize, queue: Queue, error: Error) {
         if error.kind() == ErrorKind::QueueFull {
+            let has_reason = error.raw().is_some() || self.may_be_full(end, queue);
+            require!(4, has_reason, "{} has room in its {queue:?} queue: {error}", self.name(end));
             self.ends[end].room_owed[queue as usize] = true;
         } else {
             let is_excused = !self.ends[end].connected || self.may_fail(end);
             require!(13, is_excused, "{} refused for no reason: {error}", self.name(end));
         }
+    }
+
+    /// Whether a limit may be reached: the channel's, or the one that open channels share.
+    fn may_be_full(&self, end: usize, queue: Queue) -> bool {
+        let inject_size = self.simulation.profile().inject_size();
+        let held = |sibling: usize| {
+            let state = &self.ends[sibling];
+            let unseen = match queue {
+                // A short send counts until a later one completes.
+                Queue::Send => state.sent.iter().filter(|len| **len <= inject_size).count(),
+                Queue::Receive => usize::from(state.borrows_receives) * (self.depth(queue) + 1),
+            };
+            self.count(sibling, queue) + unseen
+        };
+        let is_sibling = |other: &usize| {
+            self.ends[*other].life == self.ends[end].life && self.ends[*other].closed.is_none()
+        };
+        let shared: usize = (0..self.ends.len()).filter(is_sibling).map(held).sum();
+        self.count(end, queue) >= self.depth(queue) || shared >= self.setup.options.in_flight / 2
     }
 
     pub(super) fn check_not_closed(&self, end: usize) {

@@ -139,7 +139,11 @@ impl World {
         if receive.space.is_some_and(|space| space.len() < len) {
             self.tell_of_refusal(id, op, RawError::new(errno::EIO, 9));
             let raw = self.profile.raw((errno::EIO, 1), (errno::FI_ETRUNC, 0));
-            return self.fail_with_completion(id, receive.op, raw);
+            self.enqueue(id, Completion::Failed(receive.op, raw));
+            if !self.profile.outlives_truncation() {
+                self.fail(id);
+            }
+            return;
         }
         let source = match &mut payload {
             Payload::Lent(spans) => *spans,

@@ -91,6 +91,9 @@ impl World {
         if std::mem::take(&mut state.overrun) {
             return Polled::Broken(RawError::of_call(Call::CqRead, errno::FI_EOVERRUN));
         }
+        if let Some(op) = state.stale.pop() {
+            return Polled::Failed(op, self.profile.flushed());
+        }
         let Some(&(_, first)) = state.completions.front() else { return Polled::Empty };
         state.empty_polls = 0;
         if let Completion::Failed(op, raw) = first {
@@ -126,7 +129,11 @@ impl World {
         loop {
             let (about, event) = self.processes[process].events.pop_front()?;
             if about.is_none_or(|id| self.endpoints.get(id).is_some()) {
-                self.processes[process].empty_polls = 0;
+                let state = &mut self.processes[process];
+                state.empty_polls = 0;
+                if let ControlEvent::Connected { channel, .. } = &event {
+                    state.stale.extend(state.withheld.remove(&channel.index()).unwrap_or_default());
+                }
                 return Some(event);
             }
         }

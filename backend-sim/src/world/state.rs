@@ -85,6 +85,10 @@ pub(crate) struct Process {
     pub(super) in_flight: usize,
     pub(super) completions: VecDeque<(EndpointId, Completion)>,
     pub(super) late: Vec<(Time, EndpointId, Completion)>,
+    /// Flushed operations that wait for the next channel with this index to connect.
+    pub(super) withheld: BTreeMap<usize, Vec<OpId>>,
+    /// Those that the next reads of the completion queue bring.
+    pub(super) stale: Vec<OpId>,
     pub(super) overrun: bool,
     /// Each with the endpoint whose closing withdraws it.
     pub(super) events: VecDeque<(Option<EndpointId>, ControlEvent)>,

@@ -110,6 +110,12 @@ impl World {
         let Some(id) = self.endpoint_of(process, channel) else { return };
         self.release_late(process, Time::NEVER);
         self.tell_peer(id);
+        if self.profile.flushes_late() {
+            let endpoint = &mut self.endpoints[id];
+            let receives = endpoint.receives.take_all().map(|receive| receive.op);
+            let withheld = self.processes[process].withheld.entry(channel.index()).or_default();
+            withheld.extend(endpoint.unanswered.drain(..).chain(receives));
+        }
         self.flush(id);
     }
 
