@@ -1,10 +1,11 @@
 //! Why a command failed, and the exit status for it.
 
 use std::fmt;
-use std::process::ExitCode;
 
 use evfab_api::{Error, Refused, SetupError, Step};
 use serde::{Deserialize, Serialize};
+
+use crate::{log, output};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Failure {
@@ -31,8 +32,13 @@ impl Failure {
         }
     }
 
-    pub(crate) fn exit_code(&self) -> ExitCode {
-        ExitCode::from(if matches!(self, Self::Usage(_)) { 2 } else { 1 })
+    /// Writes the message as the log's last line, and returns the exit status.
+    pub(crate) fn report(self) -> u8 {
+        if !self.to_string().is_empty() {
+            output::note(format_args!("evfab: {self}"));
+        }
+        log::flush();
+        if matches!(self, Self::Usage(_)) { 2 } else { 1 }
     }
 }
 

@@ -9,6 +9,7 @@ mod echo;
 mod events;
 mod failure;
 mod interrupt;
+mod log;
 mod output;
 mod ping;
 mod torture;
@@ -18,7 +19,6 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use rustix::process::{Signal, set_parent_process_death_signal};
-use tracing_subscriber::EnvFilter;
 
 use crate::backend::BackendArgs;
 use crate::failure::Failure;
@@ -39,7 +39,7 @@ struct Cli {
     /// Print the result as JSON
     #[arg(long, global = true, help_heading = "Common options")]
     json: bool,
-    /// Be killed when the thread that started this process ends
+    /// Be killed when the thread that started this process ends. That process reads the log
     #[arg(long, hide = true)]
     end_with_parent: bool,
 }
@@ -75,6 +75,8 @@ fn run(cli: &Cli) -> Result<(), Failure> {
     let (backend, output) = (&cli.backend, Output::new(cli.json));
     if cli.end_with_parent {
         set_parent_process_death_signal(Some(Signal::KILL)).map_err(Failure::run)?;
+    } else {
+        log::relay()?;
     }
     match &cli.command {
         Command::Conformance(args) => conformance::run(args, backend, output),
@@ -91,15 +93,9 @@ fn run(cli: &Cli) -> Result<(), Failure> {
 }
 
 fn main() -> ExitCode {
-    let filter = EnvFilter::try_from_env("EVFAB_LOG").unwrap_or_else(|_| EnvFilter::new("warn"));
-    tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).init();
-    match run(&Cli::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(failure) => {
-            if !failure.to_string().is_empty() {
-                output::note(format_args!("evfab: {failure}"));
-            }
-            failure.exit_code()
-        }
-    }
+    log::trace();
+    ExitCode::from(run(&Cli::parse()).map_or_else(Failure::report, |()| {
+        log::flush();
+        0
+    }))
 }

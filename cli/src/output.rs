@@ -41,6 +41,8 @@ impl Output {
         } else {
             printable(text)
         };
+        // On a terminal, the result belongs below the log.
+        crate::log::flush();
         match writeln!(io::stdout(), "{line}") {
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
                 Err(Failure::run(format_args!("cannot write the result: {error}")))

@@ -7,12 +7,12 @@ use std::path::PathBuf;
 use std::task::Waker;
 
 use evfab_sim::{Campaign, FaultKind, Plan, Run, Summary, parse_seeds, torture};
-use indicatif::ProgressBar;
 use serde::Serialize;
 
 use crate::backend::{Backend, BackendArgs};
 use crate::failure::Failure;
 use crate::interrupt::Interrupt;
+use crate::log;
 use crate::output::{self, Output};
 
 /// Failures that are shrunk and shown in full, and those whose seeds are listed.
@@ -116,7 +116,7 @@ pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<
     plan.iter().try_for_each(torture::check_plan).map_err(Failure::usage)?;
     let seeds = if plan.is_some() { 0..1 } else { args.seeds.clone() };
     let (wanted, interrupt) = (seeds.end - seeds.start, Interrupt::watch(Waker::noop().clone())?);
-    let progress = ProgressBar::new(wanted);
+    let progress = log::progress_bar(Some(wanted));
     let (mut summary, mut failed_seeds, mut last) = (Summary::default(), Vec::new(), None);
     for seed in seeds.take_while(|_| !interrupt.has_come()) {
         let run = match &plan {

@@ -28,7 +28,7 @@ pub(crate) fn on_provider(backend: &BackendArgs, provider: &str) -> Harness {
     let (backend, provider) = (backend.clone(), provider.to_owned());
     Harness::processes(move || {
         let mut command = backend.child(&provider);
-        command.arg("conformance-side");
+        command.args(["--end-with-parent", "conformance-side"]);
         command
     })
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::output;
+use crate::{log, output};
 
 const LINE_EVERY: Duration = Duration::from_secs(10);
 
@@ -22,8 +22,9 @@ impl Progress {
             "{{prefix}}: {{pos}}/{{len}} {unit} {{wide_msg}}"
         ))
         .unwrap_or_else(|_| ProgressStyle::default_bar());
-        let bar =
-            ProgressBar::new(total as u64).with_style(style).with_prefix(output::printable(title));
+        let bar = log::progress_bar(Some(total as u64))
+            .with_style(style)
+            .with_prefix(output::printable(title));
         Self { bar, unit, last_line: Mutex::new(Instant::now()) }
     }
 

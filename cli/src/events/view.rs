@@ -8,7 +8,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde::{Deserialize, Serialize};
 
 use super::life::Report;
-use crate::output;
+use crate::{log, output};
 
 const REFRESH: Duration = Duration::from_secs(1);
 /// With more peers, the view shows those that are down or waited for most.
@@ -76,7 +76,7 @@ impl Board {
             nodes,
             current: vec![Report::default(); nodes_here],
             dead: Vec::new(),
-            bar: ProgressBar::no_length().with_style(style),
+            bar: log::progress_bar(None).with_style(style),
             shown: (Instant::now(), Summary::default()),
         }
     }
