@@ -43,7 +43,16 @@ pub(crate) fn listening_address(
         Some(host) => resolve(host, address.port(), Step::Listen)?.first().copied(),
         None => address.socket_addr(),
     };
+    let name = address.host_name().filter(|name| !name.contains("localhost"));
     let mut address = found.ok_or(Error::new(ErrorKind::Unresolved, Step::Listen))?;
+    // Debian gives a host's own name the address 127.0.1.1.
+    if let Some(name) = name.filter(|_| address.ip().is_loopback()) {
+        tracing::warn!(
+            "{name} is {} here, which is loopback, so no other host can connect. Listen on 0.0.0.0 \
+             or an interface's address, or correct /etc/hosts",
+            address.ip()
+        );
+    }
     if let Some(source) = source.filter(|_| address.ip().is_unspecified()) {
         address.set_ip(source);
     }

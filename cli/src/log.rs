@@ -7,12 +7,13 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressDrawTarget};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::pipe::PIPE_BUF;
+use signal_hook::consts::SIGXFSZ;
 use tracing_subscriber::EnvFilter;
 
 /// Past this many bytes that wait for the reader, the oldest are dropped.
@@ -100,6 +101,8 @@ impl Relay {
 
 /// Sends `tracing`'s events to standard error.
 pub(crate) fn trace() {
+    // With a handler, a write past `ulimit -f` fails. Without one, it kills the process.
+    let _ = signal_hook::flag::register(SIGXFSZ, Arc::default());
     let filter = EnvFilter::try_from_env("EVFAB_LOG").unwrap_or_else(|_| EnvFilter::new("warn"));
     // It would report a failed write with `eprintln!`, which then panics.
     let quiet = tracing_subscriber::fmt().log_internal_errors(false);

@@ -8,12 +8,16 @@ mod doctor;
 mod echo;
 mod events;
 mod failure;
+mod files;
 mod interrupt;
+mod lines;
 mod log;
+mod network;
 mod output;
 mod ping;
 mod torture;
 mod values;
+mod watchdog;
 
 use std::process::ExitCode;
 

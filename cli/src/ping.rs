@@ -12,6 +12,7 @@ use crate::echo::MAX_MESSAGE;
 use crate::failure::Failure;
 use crate::output::Output;
 use crate::values;
+use crate::watchdog::Watchdog;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -25,7 +26,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u64).range(1..))]
     count: u64,
     /// Seconds to wait for the connection, and for each answer
-    #[arg(long, value_name = "S", default_value = "5", value_parser = values::seconds)]
+    #[arg(long, value_name = "S", default_value = "5", value_parser = values::time_limit)]
     timeout: Duration,
     /// Keep trying to connect until the timeout, for a server that may not be up yet
     #[arg(long)]
@@ -85,6 +86,7 @@ async fn ping<T: Transport>(
     transport: &AsyncTransport<T>,
     args: &Args,
     tally: &mut Tally,
+    watchdog: &Watchdog,
 ) -> Result<(), Failure> {
     // One byte more than is sent, so that an answer that is too long shows as that.
     let pool = transport.transport().pool(2, args.size + 1)?;
@@ -92,6 +94,7 @@ async fn ping<T: Transport>(
     let options = if args.retry { options.retry(Duration::from_millis(200)) } else { options };
     let channel = transport.connect(&args.address, &options).await.map_err(Failure::run)?;
     for number in 1..=args.count {
+        watchdog.reset();
         let question = question(&pool, number, args.size).await;
         channel.post_receive(pool.acquire().await)?;
         let began = transport.transport().now();
@@ -132,7 +135,10 @@ pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<
     let transport = AsyncTransport::new(backend.open_fabric(TransportOptions::new())?);
     transport.set_spin(Duration::from_micros(200));
     let mut tally = Tally::default();
-    let outcome = transport.block_on(ping(&transport, args, &mut tally));
+    let watchdog = Watchdog::start()?;
+    watchdog.arm(args.timeout, &args.address.to_string());
+    let outcome = transport.block_on(ping(&transport, args, &mut tally, &watchdog));
+    drop((transport, watchdog));
     tally.error = outcome.as_ref().err().map(Failure::to_string);
     output.result(&tally, tally.text()).and(outcome)
 }

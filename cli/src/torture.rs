@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::task::Waker;
 
 use evfab_sim::{Campaign, FaultKind, Plan, Run, Summary, parse_seeds, torture};
@@ -12,8 +12,8 @@ use serde::Serialize;
 use crate::backend::{Backend, BackendArgs};
 use crate::failure::Failure;
 use crate::interrupt::Interrupt;
-use crate::log;
 use crate::output::{self, Output};
+use crate::{files, log};
 
 /// Failures that are shrunk and shown in full, and those whose seeds are listed.
 const MAX_SHOWN: u64 = 3;
@@ -93,9 +93,8 @@ fn explain(campaign: &Campaign, run: &Run) -> String {
     }
 }
 
-fn write(path: &PathBuf, text: &str) -> Result<(), Failure> {
-    std::fs::write(path, text)
-        .map_err(|error| Failure::usage(format_args!("cannot write {path:?}: {error}")))
+fn write(path: &Path, text: &str) -> Result<(), Failure> {
+    std::fs::write(path, text).map_err(|error| files::cannot_write(path, error))
 }
 
 fn save(args: &Args, campaign: Campaign, last: &Run) -> Result<(), Failure> {
@@ -114,6 +113,7 @@ pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<
     let plan = args.plan.as_ref().map(Plan::load).transpose().map_err(Failure::usage)?;
     let campaign = campaign(args, backend, plan.as_ref())?;
     plan.iter().try_for_each(torture::check_plan).map_err(Failure::usage)?;
+    files::check(args.save_plan.iter().chain(&args.timeline))?;
     let seeds = if plan.is_some() { 0..1 } else { args.seeds.clone() };
     let (wanted, interrupt) = (seeds.end - seeds.start, Interrupt::watch(Waker::noop().clone())?);
     let progress = log::progress_bar(Some(wanted));

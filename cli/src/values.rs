@@ -2,14 +2,22 @@
 
 use std::time::Duration;
 
-const A_YEAR: f64 = 365.0 * 86_400.0;
+pub(crate) const A_YEAR: Duration = Duration::from_secs(365 * 86_400);
+/// No connection is made in less, not even in the simulator.
+const SHORTEST_LIMIT: Duration = Duration::from_micros(100);
 
 /// A positive number of seconds, such as `0.5`.
 pub(crate) fn seconds(text: &str) -> Result<Duration, String> {
-    let seconds = text.trim().parse().ok().filter(|seconds| *seconds > 0.0 && *seconds <= A_YEAR);
-    seconds
-        .map(Duration::from_secs_f64)
+    let time =
+        text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    time.filter(|time| !time.is_zero() && *time <= A_YEAR)
         .ok_or_else(|| "give seconds: above 0, and a year at most".into())
+}
+
+/// Seconds that a peer has for an answer.
+pub(crate) fn time_limit(text: &str) -> Result<Duration, String> {
+    let time = Some(seconds(text)?).filter(|time| *time >= SHORTEST_LIMIT);
+    time.ok_or_else(|| "give at least 0.0001 seconds, as no peer answers sooner".into())
 }
 
 pub(crate) fn positive(text: &str) -> Result<f64, String> {
@@ -61,6 +69,8 @@ mod tests {
     #[test]
     fn seconds_are_positive_and_finite() {
         assert_eq!(seconds("0.25"), Ok(Duration::from_millis(250)));
-        assert!(["0", "-1", "nan", "inf", "1e30", "x"].map(seconds).iter().all(Result::is_err));
+        assert!(
+            ["0", "-1", "nan", "inf", "1e30", "1e-12", "x"].map(seconds).iter().all(Result::is_err)
+        );
     }
 }

@@ -1,6 +1,7 @@
 //! `evfab events` and `evfab bench fragments`, as a user runs them.
 
 use std::io::{BufRead, BufReader, Lines, Write};
+use std::net::{Ipv4Addr, TcpStream};
 use std::ops::Range;
 use std::path::Path;
 use std::process::{Child, ChildStderr, Command, Output, Stdio};
@@ -109,6 +110,9 @@ struct Block {
 
 #[test]
 fn check_prints_the_settings_and_runs_nothing() {
+    if !has_tcp() {
+        return;
+    }
     let settings = run("events --check --addresses a:1,b:2 --rank 0 --liveness 1.5");
     assert_eq!(settings["addresses"], serde_json::json!(["a:1", "b:2"]));
     assert!(settings["version"] == 1 && settings["liveness_s"] == 1.5, "{settings}");
@@ -302,6 +306,44 @@ fn a_process_that_hangs_is_left_out_and_does_not_keep_the_run_from_ending() {
         await_blocks(folder.path(), 3, |blocks| blocks.iter().any(|block| block.missing == [2]));
         assert_eq!(run.interrupt()["nodes_died"], 1);
     }
+}
+
+/// The TCP ports at which a process listens on 127.0.0.1.
+fn loopback_ports_of(process: Pid) -> Vec<u16> {
+    let folder = format!("/proc/{}", process.as_raw_nonzero());
+    let files = std::fs::read_dir(format!("{folder}/fd")).unwrap();
+    let own: Vec<_> = files.filter_map(|file| file.ok()?.path().read_link().ok()).collect();
+    let table = std::fs::read_to_string(format!("{folder}/net/tcp")).unwrap();
+    let loopback = format!("{:08X}:", u32::from_ne_bytes(Ipv4Addr::LOCALHOST.octets()));
+    let rows = table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+    rows.filter(|row| row[3] == "0A" && own.contains(&format!("socket:[{}]", row[9]).into()))
+        .filter_map(|row| u16::from_str_radix(row[1].strip_prefix(&loopback)?, 16).ok())
+        .collect()
+}
+
+#[test]
+fn strangers_at_every_port_of_a_node_cost_no_event() {
+    if !evfab_test_support::connectionless().contains(&"tcp:rdm") {
+        return;
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let mut run = LocalRun::start_on("tcp:rdm", 2, folder.path(), RELAXED);
+    let node = run.process_of(0);
+    await_whole_events(folder.path(), 2);
+    let ports = loopback_ports_of(node);
+    assert!(ports.len() >= 2, "evfab and libfabric each listen: {ports:?}");
+    // The header of a connection request, which promises data that never comes.
+    let header = [&[3, 0, 0, 0x40][..], &[0; 28]].concat();
+    let visit = |port: &u16| {
+        let mut stranger = TcpStream::connect((Ipv4Addr::LOCALHOST, *port)).unwrap();
+        stranger.write_all(&header).unwrap();
+        stranger
+    };
+    let _staying: Vec<_> = ports.iter().map(visit).collect();
+    let before = journal(folder.path(), 2).len();
+    await_blocks(folder.path(), 2, |blocks| blocks.len() > before + 100);
+    let summary = run.interrupt();
+    assert_eq!(account(&summary), [journal(folder.path(), 2).last().unwrap().ids.end, 0, 0, 0]);
 }
 
 #[test]

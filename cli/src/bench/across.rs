@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use super::{Api, Args, Kind, Measurement, PATIENCE, Plan};
+use super::{Api, Args, Kind, Measurement, Plan};
 use crate::backend::BackendArgs;
 use crate::cluster::pairing::{Pair, cover, in_parallel};
 use crate::cluster::{Duet, Hub, Job, Seat, Task};
@@ -24,6 +24,7 @@ pub(crate) struct Part {
     cpu: Option<usize>,
     address: SocketAddr,
     listens: bool,
+    patience: Option<Duration>,
 }
 
 fn name(value: impl ValueEnum) -> String {
@@ -31,6 +32,17 @@ fn name(value: impl ValueEnum) -> String {
 }
 
 impl Part {
+    pub(super) fn new(
+        plan: &Plan,
+        api: Api,
+        cpu: Option<usize>,
+        address: SocketAddr,
+        listens: bool,
+    ) -> Self {
+        let Plan { kind, size, duration, patience } = *plan;
+        Self { kind, api, size, duration, cpu, address, listens, patience: Some(patience) }
+    }
+
     pub(crate) fn arguments(&self) -> Vec<String> {
         let Self { size, address, .. } = self;
         let line = format!(
@@ -43,13 +55,14 @@ impl Part {
         line.split(' ')
             .map(String::from)
             .chain(self.cpu.map(|cpu| format!("--cpu={cpu}")))
+            .chain(self.patience.map(|time| format!("--timeout={}", time.as_secs_f64())))
             .collect()
     }
 }
 
 #[derive(Deserialize)]
-struct Announcement {
-    listening: SocketAddr,
+pub(super) struct Announcement {
+    pub(super) listening: SocketAddr,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -118,11 +131,9 @@ fn measure(
     args: &Args,
     plan: &Plan,
 ) -> Result<Measurement, String> {
-    let Plan { kind, size, duration } = *plan;
-    let part = |address, listens| {
-        Task::Bench(Part { kind, api: args.api, size, duration, cpu: args.cpu, address, listens })
-    };
-    let mut duet = Duet::new(hub, provider, ranks, 2 * duration + 3 * PATIENCE);
+    let part =
+        |address, listens| Task::Bench(Part::new(plan, args.api, args.cpu, address, listens));
+    let mut duet = Duet::new(hub, provider, ranks, 2 * plan.duration + 3 * plan.patience);
     let ip = hub.address(ranks[1], provider).ok_or("the serving rank has no address")?;
     duet.start(1, part(SocketAddr::new(ip, 0), true));
     let Announcement { listening } = duet.hear(1)?;

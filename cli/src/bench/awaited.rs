@@ -1,77 +1,94 @@
 //! The ping-pong and the stream, written with futures. The messages are the same, so the other
 //! side may use any API.
 
+use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use evfab_api::aio::{AsyncChannel, AsyncTransport};
 use evfab_api::{AcceptOptions, Address, Buffer, Error, ErrorKind, Transport};
 
+use super::plan::explain_refusal;
+use super::side::Side;
 use super::stream::{self, Tally};
 use super::trips::{Trips, warm_up};
-use super::{Kind, Measurement, PATIENCE, Plan, announce, connect_options, pingpong};
+use super::{Kind, Measurement, Plan, pingpong};
 use crate::failure::Failure;
-use crate::output::Output;
 
 pub(super) const NO_LINKS: &str = "a link has no futures; use --api poll or --api erased";
 /// Bytes that a stream sends between two looks at the clock.
 const BURST: usize = 4096;
+const LOOK_EVERY: Duration = Duration::from_secs(1);
 
 pub(super) fn serve(
     transport: impl Transport,
     address: &Address,
-    kind: Kind,
-    output: Output,
+    side: &Side<'_>,
 ) -> Result<(), Failure> {
     let fabric = AsyncTransport::new(transport);
     let acceptor = fabric.listen(address)?;
-    announce(acceptor.local_addr(), output)?;
-    let (channel, plan) = fabric.block_on(async move {
+    let address = acceptor.local_addr();
+    side.announce(address)?;
+    let meeting = async move {
         loop {
             let request = acceptor.request().await?;
-            match Plan::from_bytes(request.data(), kind) {
-                Ok(plan) => {
-                    let options = AcceptOptions::new().timeout(PATIENCE);
-                    return Ok::<_, Error>((acceptor.accept(request, &options).await?, plan));
+            match side.judge(&request) {
+                Ok((peer, plan)) => {
+                    if let Ok(channel) = acceptor.accept(request, &AcceptOptions::new()).await {
+                        return Ok::<_, Error>((channel, peer, plan));
+                    }
                 }
                 Err(reason) => drop(acceptor.reject(request, reason.as_bytes())),
             }
         }
-    })?;
-    let transport = fabric.transport();
-    match plan.kind {
-        Kind::Pingpong => spin_on(&fabric, &plan, answer_pings(transport, &channel, &plan)),
-        Kind::Stream => spin_on(&fabric, &plan, count_stream(transport, &channel, &plan)),
+    };
+    let met = fabric.block_on(fabric.timeout(side.start_timeout, meeting));
+    let (channel, peer, plan) = met.map_err(|_| side.nobody_came(address))??;
+    let (transport, channel, plan) = (fabric.transport(), &channel, &plan);
+    side.run(&peer, plan, || match plan.kind {
+        Kind::Pingpong => spin_on(&fabric, plan, answer_pings(transport, channel, plan)),
+        Kind::Stream => spin_on(&fabric, plan, count_stream(transport, channel, plan)),
         Kind::Fragments => Err(Failure::usage(NO_LINKS)),
-    }
+    })
 }
 
 pub(super) fn drive(
     transport: impl Transport,
     address: &Address,
-    plan: &Plan,
+    peer: &str,
+    side: &Side<'_>,
 ) -> Result<Measurement, Failure> {
-    let fabric = AsyncTransport::new(transport);
-    let channel = fabric
-        .block_on(fabric.connect(address, &connect_options(plan)))
-        .map_err(|failed| Failure::Run(super::explain_refusal(&failed.error, &failed.data)))?;
-    let transport = fabric.transport();
-    match plan.kind {
+    let (fabric, options) = (AsyncTransport::new(transport), side.begin_connecting(peer));
+    let channel = fabric.block_on(fabric.connect(address, &options));
+    let channel =
+        channel.map_err(|why| Side::unreachable(peer, explain_refusal(&why.error, &why.data)))?;
+    let (transport, plan) = (fabric.transport(), side.plan);
+    side.run(peer, plan, || match plan.kind {
         Kind::Pingpong => spin_on(&fabric, plan, ping(transport, &channel, plan)),
         Kind::Stream => spin_on(&fabric, plan, send_stream(transport, &channel, plan)),
         Kind::Fragments => Err(Failure::usage(NO_LINKS)),
-    }
+    })
 }
 
-/// Runs one side without sleeping, for as long as the plan can take.
+/// Runs one side without sleeping, for as long as messages move.
 fn spin_on<R>(
     fabric: &AsyncTransport<impl Transport>,
     plan: &Plan,
     side: impl Future<Output = Result<R, Failure>>,
 ) -> Result<R, Failure> {
     fabric.set_spin(Duration::MAX);
-    let limit = warm_up(plan.duration) + plan.duration + PATIENCE;
-    let outcome = fabric.block_on(fabric.timeout(limit, side));
-    outcome.map_err(|_| Failure::Run(format!("the run is {PATIENCE:?} overdue")))?
+    let (mut side, mut last) = (pin!(side), (Instant::now(), None));
+    loop {
+        if let Ok(outcome) = fabric.block_on(fabric.timeout(LOOK_EVERY, side.as_mut())) {
+            return outcome;
+        }
+        let traffic = fabric.transport().counters().traffic;
+        let messages = Some(traffic.messages_sent + traffic.messages_received);
+        if messages != last.1 {
+            last = (Instant::now(), messages);
+        } else if last.0.elapsed() > plan.patience {
+            return Err(plan.silence());
+        }
+    }
 }
 
 /// `None` once the peer has left.
@@ -107,7 +124,7 @@ async fn ping<T: Transport>(
 ) -> Result<Measurement, Failure> {
     let (mut ball, mut receives) = pingpong::buffers(transport, plan.size)?;
     receives.try_for_each(|buffer| channel.post_receive(buffer))?;
-    let mut trips = Trips::new(plan.duration)?;
+    let mut trips = Trips::new(plan)?;
     ball = channel.send(ball).await?;
     while trips.lap() {
         let caught = channel.receive().await?;

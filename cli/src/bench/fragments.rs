@@ -7,11 +7,10 @@ use bytes::Buf;
 use evfab_api::{Event, Transport};
 use evfab_event_builder::link::{Delivery, Link, LinkMemory, LinkOptions, LinkState, SendError};
 
-use super::{Measurement, PATIENCE, Plan};
+use super::{Measurement, Plan};
 use crate::failure::Failure;
 
 const BATCH_SIZE: usize = 128 << 10;
-const LARGEST: usize = 1 << 20;
 /// Pushes between two looks at the clock.
 const BURST: usize = 1024;
 
@@ -23,13 +22,8 @@ struct Side<'a, T: Transport> {
 
 impl<'a, T: Transport> Side<'a, T> {
     fn new(transport: &'a T, channel: T::Channel, plan: &Plan) -> Result<Self, Failure> {
-        if plan.size > LARGEST {
-            return Err(Failure::usage(
-                "fragments have at most 1 MiB; use `bench stream` for more",
-            ));
-        }
         let options =
-            LinkOptions::new().message_size(BATCH_SIZE.max(2 * plan.size)).liveness(PATIENCE);
+            LinkOptions::new().message_size(BATCH_SIZE.max(2 * plan.size)).liveness(plan.patience);
         let memory = LinkMemory::new(transport, &options).map_err(Failure::run)?;
         Ok(Self {
             transport,

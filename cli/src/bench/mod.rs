@@ -6,30 +6,28 @@ mod fragments;
 mod local;
 mod pingpong;
 mod plan;
+mod polled;
+mod side;
 mod stream;
 mod trips;
 
 use std::hint::black_box;
-use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use evfab_api::prelude::*;
-use evfab_api::{AcceptOptions, Address, ConnectOptions, Event, EventKind, erase};
+use evfab_api::{Address, erase};
 use evfab_libfabric::Options;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::across::Part;
-use self::plan::{Api, Kind, Plan, explain_refusal};
+use self::plan::{Api, Kind, Plan};
+use self::side::Side;
 use crate::backend::BackendArgs;
-use crate::cluster::{PairArgs, RankArgs, Seat};
+use crate::cluster::{PairArgs, RankArgs, Seat, TIME_FOR_A_PERSON};
 use crate::failure::Failure;
 use crate::output::Output;
 use crate::values;
-
-/// How long a side waits for its peer to connect, or to show any sign of life.
-const PATIENCE: Duration = Duration::from_secs(30);
-/// Empty polls between two looks at the clock.
-const POLLS_PER_LOOK: u32 = 1 << 14;
+use crate::watchdog::Watchdog;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -41,14 +39,17 @@ pub(crate) struct Args {
     /// How long to measure
     #[arg(long, value_name = "S", default_value = "2", value_parser = values::seconds)]
     seconds: Duration,
+    /// Seconds to wait for the connection, and for any sign of life from the other side
+    #[arg(long, value_name = "S", default_value = "30", value_parser = values::time_limit)]
+    timeout: Duration,
     /// How this side calls evfab
     #[arg(long, value_name = "API", default_value = "poll")]
     api: Api,
     /// For two hosts: serve one run at this address. The other host's options decide the run
-    #[arg(long, value_name = "ADDR", conflicts_with_all = ["connect", "rank"])]
+    #[arg(long, value_name = "ADDR", conflicts_with_all = ["connect", "rank", "ranks"])]
     listen: Option<Address>,
     /// For two hosts: drive the run against this address
-    #[arg(long, value_name = "ADDR", conflicts_with = "rank")]
+    #[arg(long, value_name = "ADDR", conflicts_with_all = ["rank", "ranks"])]
     connect: Option<Address>,
     /// Pin this side to this CPU [default on one host: the first and the last CPU allowed]
     #[arg(long, value_name = "N")]
@@ -96,145 +97,78 @@ struct Report<'a> {
     measurement: &'a Measurement,
 }
 
-/// Polls until there are events.
-#[inline]
-fn spin(transport: &impl Transport, events: &mut Vec<Event>) -> Result<(), Failure> {
-    let mut idle_since = None;
-    loop {
-        if (0..POLLS_PER_LOOK).any(|_| transport.poll(events) > 0) {
-            return Ok(());
-        }
-        if idle_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
-            return Err(Failure::Run(format!("the peer has been silent for {PATIENCE:?}")));
-        }
-    }
-}
-
-/// Sleeps until the next event. No benchmark has begun, so they come one at a time.
-fn next_event(transport: &impl Transport) -> Option<EventKind> {
-    let mut events = Vec::new();
-    transport.next_events(&mut events, None);
-    events.pop().map(|event| event.kind)
-}
-
-fn await_connected<T: Transport>(
-    transport: &T,
-    channel: T::Channel,
-) -> Result<T::Channel, Failure> {
-    loop {
-        match next_event(transport) {
-            Some(EventKind::Connected) => return Ok(channel),
-            Some(EventKind::Closed(cause)) => {
-                let error = cause.err().map(|error| error.to_string()).unwrap_or_default();
-                return Err(Failure::Run(explain_refusal(error, &channel.peer_data())));
-            }
-            _ => {}
-        }
-    }
-}
-
-fn announce(address: SocketAddr, output: Output) -> Result<(), Failure> {
-    let value = serde_json::json!({ "listening": address });
-    output.result(&value, format_args!("listening on {address}"))
-}
-
-fn connect_options(plan: &Plan) -> ConnectOptions {
-    ConnectOptions::new().data(plan.to_bytes()).timeout(PATIENCE).retry(Duration::from_millis(200))
-}
-
-fn serve<T: Transport>(
-    transport: &T,
-    address: &Address,
-    kind: Kind,
-    output: Output,
-) -> Result<(), Failure> {
-    let acceptor = transport.listen(address, 0)?;
-    announce(acceptor.local_addr(), output)?;
-    let (request, plan) = loop {
-        match next_event(transport) {
-            Some(EventKind::Request(request)) => match Plan::from_bytes(request.data(), kind) {
-                Ok(plan) => break (request, plan),
-                Err(reason) => drop(acceptor.reject(request, reason.as_bytes())),
-            },
-            Some(EventKind::AcceptorFailed(error)) => return Err(error.into()),
-            _ => {}
-        }
-    };
-    let channel = await_connected(
-        transport,
-        acceptor.accept(request, &AcceptOptions::new().timeout(PATIENCE))?,
-    )?;
-    drop(acceptor);
-    match plan.kind {
-        Kind::Pingpong => pingpong::serve(transport, &channel, &plan),
-        Kind::Stream => stream::serve(transport, &channel, &plan),
-        Kind::Fragments => fragments::serve(transport, channel, &plan),
-    }
-}
-
-fn drive<T: Transport>(
-    transport: &T,
-    address: &Address,
-    plan: &Plan,
-) -> Result<Measurement, Failure> {
-    let channel = await_connected(transport, transport.connect(address, &connect_options(plan))?)?;
-    match plan.kind {
-        Kind::Pingpong => pingpong::drive(transport, &channel, plan),
-        Kind::Stream => stream::drive(transport, &channel, plan),
-        Kind::Fragments => fragments::drive(transport, channel, plan),
-    }
-}
-
-fn serve_through(
+fn serve(
     api: Api,
     transport: impl Transport,
     address: &Address,
-    kind: Kind,
-    output: Output,
+    side: Side<'_>,
 ) -> Result<(), Failure> {
     match api {
-        Api::Poll => serve(&transport, address, kind, output),
+        Api::Poll => polled::serve(&{ transport }, address, &side),
         // The compiler must not see through the box, as it could not with a choice at run time.
-        Api::Erased => serve(&black_box(erase(transport)), address, kind, output),
-        Api::Async => awaited::serve(transport, address, kind, output),
+        Api::Erased => polled::serve(&black_box(erase(transport)), address, &side),
+        Api::Async => awaited::serve(transport, address, &side),
     }
 }
 
-fn drive_through(
+fn drive(
     api: Api,
     transport: impl Transport,
     address: &Address,
-    plan: &Plan,
+    peer: &str,
+    side: Side<'_>,
 ) -> Result<Measurement, Failure> {
     match api {
-        Api::Poll => drive(&transport, address, plan),
-        Api::Erased => drive(&black_box(erase(transport)), address, plan),
-        Api::Async => awaited::drive(transport, address, plan),
+        Api::Poll => polled::drive(&{ transport }, address, peer, &side),
+        Api::Erased => polled::drive(&black_box(erase(transport)), address, peer, &side),
+        Api::Async => awaited::drive(transport, address, peer, &side),
+    }
+}
+
+impl Args {
+    fn plan(&self) -> Result<Plan, Failure> {
+        if (self.kind, self.api) == (Kind::Fragments, Api::Async) {
+            return Err(Failure::usage(awaited::NO_LINKS));
+        }
+        if self.connect.as_ref().is_some_and(|address| address.port() == 0) {
+            return Err(Failure::usage(
+                "port 0 cannot be connected to; use the port that the serving side printed",
+            ));
+        }
+        self.cpu.map_or(Ok(()), local::check_cpu)?;
+        Plan::new(self.kind, self.size, self.seconds, self.timeout).map_err(Failure::Usage)
     }
 }
 
 pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<(), Failure> {
-    let plan = Plan::new(args.kind, args.size, args.seconds).map_err(Failure::Usage)?;
-    if (args.kind, args.api) == (Kind::Fragments, Api::Async) {
-        return Err(Failure::usage(awaited::NO_LINKS));
-    }
+    let plan = args.plan()?;
     let is_local = args.listen.is_none() && args.connect.is_none();
     if is_local && let Some(seat) = Seat::find(&args.ranks, &PairArgs::default())? {
         return across::run(&seat, args, &plan, backend, output);
     }
     let transport = backend.open_tuned(Options::for_busy_polling)?;
     let info = transport.info().clone();
-    let peer =
-        is_local.then(|| local::Peer::start(backend, &info, args.kind, args.api)).transpose()?;
-    if let Some(cpu) = args.cpu.or_else(|| local::allowed_cpus().next().filter(|_| is_local)) {
-        local::pin(cpu)?;
-    }
-    let Some(address) = peer.as_ref().map(local::Peer::address).or(args.connect.as_ref()) else {
-        return args.listen.as_ref().map_or(Ok(()), |address| {
-            serve_through(args.api, transport, address, args.kind, output)
-        });
+    let side = Side {
+        plan: &plan,
+        limits: info.limits,
+        start_timeout: args.ranks.start_timeout.unwrap_or(TIME_FOR_A_PERSON),
+        watchdog: Watchdog::start()?,
+        output,
     };
-    let measurement = drive_through(args.api, transport, address, &plan)?;
+    if let Some(address) = &args.listen {
+        args.cpu.map_or(Ok(()), local::pin)?;
+        return serve(args.api, transport, address, side);
+    }
+    plan.check_against(&info.limits).map_err(Failure::Usage)?;
+    let measurement = if let Some(address) = &args.connect {
+        args.cpu.map_or(Ok(()), local::pin)?;
+        drive(args.api, transport, address, &format!("the serving side at {address}"), side)?
+    } else {
+        let peer = local::Peer::start(backend, &info, &plan, args.api)?;
+        args.cpu.or_else(|| local::allowed_cpus().next()).map_or(Ok(()), local::pin)?;
+        let outcome = drive(args.api, transport, &peer.address.into(), &peer.title, side);
+        peer.finish(outcome)?
+    };
     let report = Report {
         backend: &info.backend,
         api: args.api,

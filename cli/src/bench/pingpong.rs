@@ -3,8 +3,9 @@
 use evfab_api::prelude::*;
 use evfab_api::{Buffer, ErrorKind, Event, EventKind};
 
+use super::polled::spin;
 use super::trips::Trips;
-use super::{Measurement, Plan, spin};
+use super::{Measurement, Plan};
 use crate::failure::Failure;
 
 /// With two, the used one is posted again after the answer is on its way.
@@ -25,16 +26,17 @@ pub(super) fn buffers(
 struct Player<'a, T: Transport> {
     transport: &'a T,
     channel: &'a T::Channel,
+    plan: &'a Plan,
     events: Vec<Event>,
     ball: Option<Buffer>,
     caught: Option<Buffer>,
 }
 
 impl<'a, T: Transport> Player<'a, T> {
-    fn new(transport: &'a T, channel: &'a T::Channel, size: usize) -> Result<Self, Failure> {
-        let (ball, mut receives) = buffers(transport, size)?;
+    fn new(transport: &'a T, channel: &'a T::Channel, plan: &'a Plan) -> Result<Self, Failure> {
+        let (ball, mut receives) = buffers(transport, plan.size)?;
         receives.try_for_each(|buffer| channel.receive(buffer, 0))?;
-        Ok(Self { transport, channel, events: Vec::new(), ball: Some(ball), caught: None })
+        Ok(Self { transport, channel, plan, events: Vec::new(), ball: Some(ball), caught: None })
     }
 
     #[inline]
@@ -47,7 +49,7 @@ impl<'a, T: Transport> Player<'a, T> {
     #[inline]
     fn catch(&mut self) -> Result<bool, Failure> {
         while self.caught.is_none() || self.ball.is_none() {
-            spin(self.transport, &mut self.events)?;
+            spin(self.transport, &mut self.events, self.plan)?;
             for event in self.events.drain(..) {
                 match event.kind {
                     EventKind::Sent(done) => self.ball = Some(done.buffer),
@@ -71,7 +73,7 @@ pub(super) fn serve<T: Transport>(
     channel: &T::Channel,
     plan: &Plan,
 ) -> Result<(), Failure> {
-    let mut player = Player::new(transport, channel, plan.size)?;
+    let mut player = Player::new(transport, channel, plan)?;
     while player.catch()? {
         player.throw()?;
     }
@@ -83,12 +85,12 @@ pub(super) fn drive<T: Transport>(
     channel: &T::Channel,
     plan: &Plan,
 ) -> Result<Measurement, Failure> {
-    let mut player = Player::new(transport, channel, plan.size)?;
-    let mut trips = Trips::new(plan.duration)?;
+    let mut player = Player::new(transport, channel, plan)?;
+    let mut trips = Trips::new(plan)?;
     player.throw()?;
     while trips.lap() {
         if !player.catch()? {
-            return Err(Failure::run("the peer left in the middle of the run"));
+            return Err(Failure::run("it left in the middle of the run"));
         }
         player.throw()?;
     }

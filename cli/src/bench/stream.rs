@@ -7,8 +7,9 @@ use bytes::{Buf, BufMut};
 use evfab_api::prelude::*;
 use evfab_api::{Buffer, ErrorKind, EventKind, Pool};
 
+use super::polled::spin;
 use super::trips::warm_up;
-use super::{Measurement, Plan, spin};
+use super::{Measurement, Plan};
 use crate::failure::Failure;
 
 const REPORT_LEN: usize = 16;
@@ -83,7 +84,7 @@ pub(super) fn serve<T: Transport>(
     std::iter::from_fn(|| pool.take()).try_for_each(|buffer| channel.receive(buffer, 0))?;
     let (mut events, mut tally) = (Vec::new(), Tally::new(plan));
     loop {
-        spin(transport, &mut events)?;
+        spin(transport, &mut events, plan)?;
         for event in events.drain(..) {
             match event.kind {
                 EventKind::Received(done) if done.result.is_err() => {}
@@ -124,7 +125,7 @@ pub(super) fn drive<T: Transport>(
             Err(error) if !matches!(error.kind(), ErrorKind::QueueFull | ErrorKind::Closed) => {
                 return Err(error.into());
             }
-            _ => spin(transport, &mut events)?,
+            _ => spin(transport, &mut events, plan)?,
         }
         for event in events.drain(..) {
             match event.kind {

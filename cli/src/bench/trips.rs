@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
 
-use super::{Measurement, PATIENCE};
+use super::{Measurement, Plan};
 use crate::failure::Failure;
 
 /// What comes before a measurement of `duration`, and is not counted.
@@ -22,8 +22,9 @@ pub(super) struct Trips {
 }
 
 impl Trips {
-    pub(super) fn new(duration: Duration) -> Result<Self, Failure> {
-        let nanos = Histogram::new_with_max(PATIENCE.as_nanos() as u64, 3).map_err(Failure::run)?;
+    pub(super) fn new(plan: &Plan) -> Result<Self, Failure> {
+        let Plan { duration, patience, .. } = *plan;
+        let nanos = Histogram::new_with_max(patience.as_nanos() as u64, 3).map_err(Failure::run)?;
         let start = Instant::now();
         Ok(Self { nanos, duration, start, last: start, is_warm: false })
     }

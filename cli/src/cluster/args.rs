@@ -7,7 +7,9 @@ use evfab_api::Address;
 use crate::values;
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Across hosts (srun and mpiexec are noticed by themselves)")]
+#[command(
+    next_help_heading = "Across hosts (launchers such as srun and mpiexec are noticed by themselves)"
+)]
 pub(crate) struct RankArgs {
     /// Where rank 0 waits for the others [default: from the launcher]
     #[arg(long, value_name = "ADDR", env = "EVFAB_RENDEZVOUS")]
@@ -16,14 +18,14 @@ pub(crate) struct RankArgs {
     #[arg(long, value_name = "N")]
     pub(crate) rank: Option<usize>,
     /// The number of ranks [default: from the launcher]
-    #[arg(long, value_name = "N", requires = "rank")]
+    #[arg(long, value_name = "N")]
     pub(crate) ranks: Option<usize>,
     /// The secret that admits a rank to this run [default: from the launcher]
     #[arg(long, value_name = "TEXT", env = "EVFAB_TOKEN", hide_env_values = true)]
     pub(super) token: Option<String>,
     /// How long to wait for all ranks to start [default: 60, or 600 for a rank 0 with no launcher]
-    #[arg(long, value_name = "S", value_parser = values::seconds)]
-    pub(super) start_timeout: Option<Duration>,
+    #[arg(long, value_name = "S", value_parser = values::time_limit)]
+    pub(crate) start_timeout: Option<Duration>,
     /// Silence after which a rank counts as lost; at least 1
     #[arg(long, value_name = "S", default_value = "15", value_parser = at_least_a_second)]
     pub(super) rank_timeout: Duration,
@@ -36,10 +38,10 @@ pub(crate) struct RankArgs {
 #[command(next_help_heading = "Two hosts, by hand")]
 pub(crate) struct PairArgs {
     /// Wait here for the other host. This host's options decide the run
-    #[arg(long, value_name = "ADDR", conflicts_with_all = ["connect", "rank", "alone"])]
+    #[arg(long, value_name = "ADDR", conflicts_with_all = ["connect", "rank", "ranks", "alone"])]
     pub(super) listen: Option<Address>,
     /// Join the host that listens there
-    #[arg(long, value_name = "ADDR", conflicts_with_all = ["rank", "alone"])]
+    #[arg(long, value_name = "ADDR", conflicts_with_all = ["rank", "ranks", "alone"])]
     pub(super) connect: Option<Address>,
 }
 

@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 use evfab_api::Address;
 
 use super::handshake::{Applicant, TIME_TO_SHAKE, Token};
-use super::{lock, resolve};
+use super::lock;
+use crate::network;
 
 /// Past this many unfinished handshakes the oldest is dropped. A real rank then tries again.
 const MOST_PENDING: usize = 256;
@@ -50,13 +51,10 @@ fn bind_everywhere(port: u16) -> io::Result<TcpListener> {
 }
 
 fn bind(address: &Address) -> io::Result<TcpListener> {
-    let found = resolve(address)?;
-    // Debian gives a host's own name the address 127.0.1.1, which the other hosts do not share.
-    let is_own_name = address.host_name().is_some_and(|name| name != "localhost");
-    if is_own_name && found.iter().any(|address| address.ip().is_loopback()) {
+    if network::is_own_name_on_loopback(address) {
         bind_everywhere(address.port())
     } else {
-        TcpListener::bind(&found[..])
+        TcpListener::bind(&network::resolve(address)?[..])
     }
 }
 
@@ -90,9 +88,10 @@ impl Door {
             .iter()
             .filter(|one| one.since.elapsed() > TIME_TO_SHAKE)
             .for_each(Pending::end);
-        for _ in 0..MOST_PENDING / 4 {
+        let most_pending = MOST_PENDING.min(network::most_connections());
+        for _ in 0..most_pending.div_ceil(4) {
             let Ok((stream, peer)) = self.listener.accept() else { break };
-            if self.pending.len() == MOST_PENDING {
+            if self.pending.len() >= most_pending {
                 self.pending.pop_front().inspect(Pending::end);
             }
             if let Err(error) = self.examine(stream, peer) {

@@ -4,16 +4,16 @@
 
 use std::io::{self, Read};
 use std::net::TcpStream;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hmac_sha256::HMAC;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::wire::write_line;
+use crate::lines::{self, Lines};
 
 const PROTOCOL: u32 = 1;
-const MAX_LINE: usize = 4096;
+const MAX_LINE: u64 = 4096;
 pub(super) const TIME_TO_SHAKE: Duration = Duration::from_secs(10);
 
 type Nonce = [u8; 16];
@@ -110,16 +110,20 @@ enum Answer {
     Verdict { proof: [u8; 32], verdict: Result<Welcome, String> },
 }
 
-/// Byte by byte, so that nothing of what follows the handshake is taken.
-fn read_line<M: DeserializeOwned>(mut stream: &TcpStream) -> io::Result<M> {
-    stream.set_read_timeout(Some(TIME_TO_SHAKE))?;
-    let (mut line, mut byte) = (Vec::new(), [0]);
-    while byte != *b"\n" && line.len() < MAX_LINE {
-        stream.read_exact(&mut byte)?;
-        line.extend(byte);
+/// A stream that has [`TIME_TO_SHAKE`] for all its reads, so that a trickle of bytes holds nobody.
+struct Limited<'a>(&'a TcpStream, Instant);
+
+impl Read for Limited<'_> {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        let Self(stream, began) = self;
+        let left = TIME_TO_SHAKE.checked_sub(began.elapsed()).filter(|left| !left.is_zero());
+        stream.set_read_timeout(Some(left.ok_or(io::ErrorKind::WouldBlock)?))?;
+        stream.read(bytes)
     }
-    serde_json::from_slice(&line)
-        .map_err(|_| io::Error::other("it does not speak evfab's protocol"))
+}
+
+fn read_line<M: DeserializeOwned>(stream: &TcpStream) -> io::Result<M> {
+    Ok(Lines::unbuffered(Limited(stream, Instant::now()), MAX_LINE).message()?)
 }
 
 /// A process that has shown the token, and waits for rank 0's verdict.
@@ -132,17 +136,17 @@ pub(super) struct Applicant {
 impl Applicant {
     pub(super) fn examine(stream: TcpStream, token: &Token) -> io::Result<Self> {
         let ours = nonce()?;
-        write_line(&stream, &Greeting { evfab_control: PROTOCOL, nonce: ours })?;
+        lines::write(&stream, &Greeting { evfab_control: PROTOCOL, nonce: ours })?;
         let Hello { nonce, proof, identity } = read_line(&stream)?;
         if !token.proof("rank", [ours, nonce]).finalize_verify(&proof) {
-            write_line(&stream, &Answer::WrongToken)?;
+            lines::write(&stream, &Answer::WrongToken)?;
             return Err(io::Error::other("it has another token"));
         }
         Ok(Self { identity, stream, proof: token.proof("leader", [ours, nonce]).finalize() })
     }
 
     pub(super) fn answer(self, verdict: Result<Welcome, String>) -> io::Result<TcpStream> {
-        write_line(&self.stream, &Answer::Verdict { proof: self.proof, verdict })?;
+        lines::write(&self.stream, &Answer::Verdict { proof: self.proof, verdict })?;
         Ok(self.stream)
     }
 }
@@ -155,7 +159,7 @@ pub(super) fn apply(
 ) -> io::Result<Result<Welcome, String>> {
     let nonces = [read_line::<Greeting>(stream)?.nonce, nonce()?];
     let proof = token.proof("rank", nonces).finalize();
-    write_line(stream, &Hello { nonce: nonces[1], proof, identity: identity.clone() })?;
+    lines::write(stream, &Hello { nonce: nonces[1], proof, identity: identity.clone() })?;
     Ok(match read_line(stream)? {
         Answer::Verdict { proof, verdict }
             if token.proof("leader", nonces).finalize_verify(&proof) =>

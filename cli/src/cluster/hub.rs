@@ -1,18 +1,17 @@
 //! The run as rank 0 leads it: who has come, what each offers, and processes on any of them.
 
 use std::net::IpAddr;
-use std::sync::mpsc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::door::Door;
 use super::handshake::{Applicant, Identity, Welcome};
 use super::host::{Findings, Host, Standing};
-use super::peer::{Peer, RemoteProcess};
+use super::peer::Peer;
 use super::pmi::Pmi;
-use super::task::{Assignment, Exit, Heard, Task};
+use super::task::{Assignment, Heard, Process, Task, never_started};
 use super::wire::Ending;
-use super::{Launcher, Seat};
+use super::{Launcher, Seat, Supervisor};
 use crate::backend::BackendArgs;
 use crate::failure::Failure;
 use crate::interrupt::Interrupt;
@@ -186,34 +185,32 @@ impl Hub {
 
     /// `None` for a rank that is not here, or whose answer an interruption cut short.
     fn describe_all(&self) -> Vec<Option<Result<Findings, String>>> {
-        let (sender, inbox) = mpsc::channel();
         let assignment = Assignment {
             task: Task::DescribeHost,
             providers: self.providers.clone(),
             device: None,
         };
-        let (mut findings, mut asked) = (Vec::new(), std::collections::HashMap::new());
+        let (mut findings, mut asked) = (Vec::new(), Supervisor::new());
+        let silence = format!("libfabric did not answer within {TIME_TO_DESCRIBE:?}");
         for (rank, Member { peer, .. }) in self.members.iter().enumerate() {
-            let sender = sender.clone();
-            let deliver = move |heard| drop(sender.send((rank, heard)));
-            asked.extend(peer.as_ref().map(|peer| (rank, peer.start(assignment.clone(), deliver))));
-            findings.push(peer.as_ref().map(|_| Err("libfabric did not answer in time".into())));
+            if let Some(peer) = peer {
+                asked.start(rank, |deliver| peer.start(assignment.clone(), deliver));
+            }
+            findings.push(peer.as_ref().map(|_| Err(silence.clone())));
         }
-        let began = Instant::now();
-        while !asked.is_empty() && began.elapsed() < TIME_TO_DESCRIBE && !self.is_interrupted() {
-            let (rank, found) = match inbox.recv_timeout(LOOK_EVERY) {
-                Ok((rank, Heard::Ended(exit))) => (rank, Err(exit.to_string())),
-                Ok((rank, Heard::Line(line))) if let Ok(found) = serde_json::from_str(&line) => {
+        while !asked.is_empty() && asked.elapsed() < TIME_TO_DESCRIBE && !self.is_interrupted() {
+            let (rank, found) = match asked.hear() {
+                Some((rank, Heard::Ended(exit))) => (rank, Err(exit.to_string())),
+                Some((rank, Heard::Line(line))) if let Ok(found) = serde_json::from_str(&line) => {
                     (rank, Ok(found))
                 }
                 _ => continue,
             };
-            if asked.remove(&rank).is_some() {
-                findings[rank] = Some(found);
-            }
+            findings[rank] = Some(found);
+            asked.kill(rank);
         }
         if self.is_interrupted() {
-            asked.keys().for_each(|rank| findings[*rank] = None);
+            asked.silences().for_each(|(rank, _)| findings[rank] = None);
         }
         findings
     }
@@ -275,15 +272,14 @@ impl Hub {
         rank: usize,
         provider: &str,
         task: Task,
-        mut deliver: impl FnMut(Heard) + Send + 'static,
-    ) -> Option<RemoteProcess> {
+        deliver: impl FnMut(Heard) + Send + 'static,
+    ) -> Box<dyn Process> {
         let Member { host, peer, .. } = &self.members[rank];
         let Some((peer, offer)) = peer.as_ref().zip(host.offer(provider)) else {
-            deliver(Heard::Ended(Exit::without_status(format_args!("{host} has no {provider}"))));
-            return None;
+            return never_started(format!("{host} has no {provider}"), deliver);
         };
         let device = Some(offer.address).filter(|ip| offer.device.is_none() && !ip.is_loopback());
-        Some(peer.start(Assignment { task, providers: vec![provider.into()], device }, deliver))
+        peer.start(Assignment { task, providers: vec![provider.into()], device }, deliver)
     }
 
     /// A failure that names each rank with a problem.

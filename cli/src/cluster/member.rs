@@ -10,12 +10,11 @@ use std::time::{Duration, Instant};
 use evfab_api::Address;
 
 use super::handshake::{self, Identity, Token, Welcome};
-use super::resolve;
-use super::task::{Exit, Heard, LocalProcess, Process};
 use super::wire::{self, Ending, News, Order};
 use crate::backend::BackendArgs;
 use crate::failure::Failure;
 use crate::interrupt::Interrupt;
+use crate::network::resolve;
 use crate::output;
 
 const TIME_TO_CONNECT: Duration = Duration::from_secs(3);
@@ -108,14 +107,7 @@ pub(super) fn obey(
             Order::Start(id, assignment) => {
                 let news = news.clone();
                 let tell = move |heard| drop(news.send(News::Process(id, heard)));
-                match LocalProcess::start(&assignment, backend, tell.clone()) {
-                    Ok(process) => drop(processes.insert(id, process)),
-                    Err(error) => {
-                        tell(Heard::Ended(Exit::without_status(format!(
-                            "cannot start a process: {error}"
-                        ))));
-                    }
-                }
+                processes.insert(id, assignment.start_here(backend, Box::new(tell)).0);
             }
             Order::Input(id, line) => {
                 if let Some(process) = processes.get(&id) {

@@ -10,34 +10,32 @@ mod hub;
 mod launcher;
 mod member;
 pub(crate) mod pairing;
+mod pals;
 mod peer;
 mod pmi;
 mod seat;
+mod supervisor;
 mod task;
 mod wire;
 
-use std::io;
-use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use evfab_api::Address;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub(crate) use self::args::{PairArgs, RankArgs};
-pub(crate) use self::duet::Duet;
+pub(crate) use self::duet::{Duet, TIME_FOR_SECOND_OPINION};
 use self::handshake::Identity;
 pub(crate) use self::host::{Host, Standing, describe};
 pub(crate) use self::hub::Hub;
 pub(crate) use self::launcher::{Launch, Launcher, port_of};
-pub(crate) use self::seat::Seat;
-pub(crate) use self::task::{Assignment, Exit, Heard, LocalProcess, Process, Task};
+pub(crate) use self::seat::{Seat, TIME_FOR_A_PERSON, TIME_TO_START};
+pub(crate) use self::supervisor::{Deliver, Supervisor};
+pub(crate) use self::task::{Assignment, Exit, Heard, Process, Task};
 use self::wire::Ending;
-pub(crate) use self::wire::write_line;
 use crate::backend::{Backend, BackendArgs};
 use crate::failure::Failure;
-use crate::output;
+use crate::{network, output};
 
 /// The command that all ranks run.
 pub(crate) struct Job<'a> {
@@ -65,7 +63,8 @@ impl Job<'_> {
         if seat.rank > 0 {
             return self.follow(seat, &identity, show);
         }
-        allow_many_files();
+        // Rank 0 holds a few descriptors for each rank.
+        network::allow_many_files();
         let mut hub = Hub::gather(seat.open_door(self.command)?, seat, &identity, self.backend)?;
         let (surveyed, mut result) = (hub.survey(), None);
         let hub = Arc::new(hub);
@@ -100,7 +99,8 @@ impl Job<'_> {
             .map_or(Ok(()), |failure| Err(if seat.is_pair { failure } else { failure.unspoken() }))
     }
 
-    fn identity(&self, seat: &Seat) -> Result<Identity, Failure> {
+    /// Refuses a backend that cannot serve a run across hosts.
+    pub(crate) fn check(&self) -> Result<(), Failure> {
         let is_local = |backend: &&Backend| match backend {
             Backend::Sim(_) => true,
             Backend::Fabric(provider) => host::is_local_only(provider),
@@ -111,6 +111,11 @@ impl Job<'_> {
                  to run on each host by itself"
             )));
         }
+        Ok(())
+    }
+
+    fn identity(&self, seat: &Seat) -> Result<Identity, Failure> {
+        self.check()?;
         Ok(Identity {
             version: Identity::this_version(),
             rank: seat.rank,
@@ -120,16 +125,6 @@ impl Job<'_> {
             backends: host::named_providers(self.backend),
         })
     }
-}
-
-/// Rank 0 holds a few descriptors for each rank, and the usual soft limit is 1024.
-fn allow_many_files() {
-    let limit = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
-}
-
-fn resolve(address: &Address) -> io::Result<Vec<SocketAddr>> {
-    address.to_string().to_socket_addrs().map(Iterator::collect)
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -121,7 +121,7 @@ impl Peer {
         &self,
         assignment: Assignment,
         mut deliver: impl FnMut(Heard) + Send + 'static,
-    ) -> RemoteProcess {
+    ) -> Box<dyn Process> {
         let mut state = lock(&self.inbox.state);
         state.last_id += 1;
         let process = RemoteProcess { id: state.last_id, orders: self.orders.clone() };
@@ -130,7 +130,7 @@ impl Peer {
             None => drop(state.listeners.insert(process.id, Box::new(deliver))),
         }
         process.order(Order::Start(process.id, assignment));
-        process
+        Box::new(process)
     }
 
     pub(super) fn dismiss(&self, ending: Ending) {
@@ -140,7 +140,7 @@ impl Peer {
 }
 
 /// A task's process on some rank. It is killed when this is dropped.
-pub(crate) struct RemoteProcess {
+struct RemoteProcess {
     id: u64,
     orders: Sender<Order>,
 }
@@ -155,14 +155,10 @@ impl Process for RemoteProcess {
     fn send_line(&self, line: String) {
         self.order(Order::Input(self.id, line));
     }
-
-    fn kill(&self) {
-        self.order(Order::Kill(self.id));
-    }
 }
 
 impl Drop for RemoteProcess {
     fn drop(&mut self) {
-        self.kill();
+        self.order(Order::Kill(self.id));
     }
 }

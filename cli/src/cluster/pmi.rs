@@ -1,16 +1,20 @@
 //! The name service of MPICH's mpiexec, over the PMI-1 wire protocol. Unlike PMI's key-value store
 //! it needs no barrier, which a rank that never starts would block.
 
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, Write};
+use std::net::Shutdown;
 use std::os::fd::BorrowedFd;
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
+use crate::lines::Lines;
+
+const MAX_LINE: u64 = 64 << 10;
 const TIME_TO_ANSWER: Duration = Duration::from_secs(30);
 
 pub(super) struct Pmi {
-    stream: BufReader<UnixStream>,
+    answers: Lines<UnixStream>,
     service: String,
 }
 
@@ -28,7 +32,7 @@ impl Pmi {
     pub(super) fn open(fd: i32) -> io::Result<Self> {
         let stream = inherited_socket(fd)?;
         stream.set_read_timeout(Some(TIME_TO_ANSWER))?;
-        let mut pmi = Self { stream: BufReader::new(stream), service: String::new() };
+        let mut pmi = Self { answers: Lines::new(stream, MAX_LINE), service: String::new() };
         pmi.ask("init pmi_version=1 pmi_subversion=1", "rc")?;
         let job = pmi.ask("get_my_kvsname", "kvsname")?.unwrap_or_default();
         pmi.service = format!("evfab-{job}");
@@ -37,11 +41,11 @@ impl Pmi {
 
     /// Returns one field of the answer.
     fn ask(&mut self, command: &str, field: &str) -> io::Result<Option<String>> {
-        self.stream.get_mut().write_all(format!("cmd={command}\n").as_bytes())?;
-        let mut answer = String::new();
-        if self.stream.read_line(&mut answer)? == 0 {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
+        self.answers.source().write_all(format!("cmd={command}\n").as_bytes())?;
+        let answer = self.answers.text().inspect_err(|_| {
+            // Later questions, such as the last, then fail at once.
+            let _ = self.answers.source().shutdown(Shutdown::Both);
+        })?;
         let mut fields = answer.split_whitespace().filter_map(|pair| pair.split_once('='));
         Ok(fields.find(|(key, _)| *key == field).map(|(_, value)| value.into()))
     }

@@ -17,11 +17,11 @@ use crate::output;
 
 /// The check of every pair grows with the square of this.
 const MOST_RANKS: usize = 1024;
-const TIME_TO_START: Duration = Duration::from_secs(60);
-const TIME_FOR_A_PERSON: Duration = Duration::from_secs(600);
+pub(crate) const TIME_TO_START: Duration = Duration::from_secs(60);
+pub(crate) const TIME_FOR_A_PERSON: Duration = Duration::from_secs(600);
 
 pub(crate) struct Seat {
-    pub(super) rank: usize,
+    pub(crate) rank: usize,
     pub(crate) ranks: usize,
     launch: Option<Launch>,
     /// What is missing of these two, MPICH's name service passes on, or rank 0 prints.
@@ -39,16 +39,37 @@ fn no_name_service(error: io::Error) -> Failure {
     ))
 }
 
+fn number_of_ranks(launch: &Launch, given: Option<usize>) -> Result<usize, Failure> {
+    let Launch { variable, rank, .. } = launch;
+    match (launch.ranks, given) {
+        (Some(ranks), Some(given)) if ranks != given => {
+            Err(Failure::Usage(format!("--ranks {given}: the launcher has started {ranks}")))
+        }
+        (Some(ranks), _) | (_, Some(ranks)) => Ok(ranks),
+        (None, None) => Err(Failure::Usage(format!(
+            "a launcher has set {variable}={rank}, but does not say how many ranks there are. Give \
+             --ranks N --rendezvous HOST:PORT and the same EVFAB_TOKEN to all, or add --alone to \
+             run on each host by itself"
+        ))),
+    }
+}
+
 impl Seat {
     /// `None` for a run on this host alone.
     pub(crate) fn find(args: &RankArgs, pair: &PairArgs) -> Result<Option<Self>, Failure> {
-        let by_hand = pair.is_given() || args.ranks.is_some();
-        let launch = Launch::of_this_process().filter(|_| !by_hand && !args.alone);
+        let by_hand = pair.is_given() || args.rank.is_some();
+        let launch = if by_hand || args.alone { None } else { Launch::of_this_process()? };
         let (rank, ranks) = match (&launch, args.rank, args.ranks) {
             _ if pair.is_given() => (usize::from(pair.connect.is_some()), 2),
             (_, Some(rank), Some(ranks)) => (rank, ranks),
             (_, Some(_), None) => return Err(Failure::usage("--rank needs --ranks")),
-            (Some(launch), ..) => (launch.rank, launch.ranks),
+            (Some(launch), _, given) => (launch.rank, number_of_ranks(launch, given)?),
+            (None, _, Some(_)) => {
+                return Err(Failure::usage(
+                    "--ranks is given, but no launcher started this as one of several ranks; give \
+                     each process its --rank",
+                ));
+            }
             _ if args.rendezvous.is_some() && !args.alone => {
                 return Err(Failure::usage(
                     "a rendezvous is given, but no launcher started this as one of several ranks; \
@@ -100,6 +121,13 @@ impl Seat {
         let can_tell_the_others = self.launch.is_none() && self.rank == 0;
         Err(Failure::usage(match &self.rendezvous {
             _ if self.pmi_fd().is_some() => return Ok(()),
+            None if let Some(Launch { variable, .. }) = &self.launch => {
+                return Err(Failure::Usage(format!(
+                    "a launcher has set {variable}, but does not say where rank 0 is: give \
+                     --rendezvous HOST:PORT, with the host of rank 0 and a port that is free there, \
+                     or add --alone to run on each host by itself"
+                )));
+            }
             None => {
                 "give --rendezvous HOST:PORT, with the host of rank 0 and a port that is free there"
             }

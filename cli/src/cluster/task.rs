@@ -2,7 +2,7 @@
 //! hangs does not take the rank with it.
 
 use std::fmt;
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -13,9 +13,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::lock;
 use super::wire::MAX_LINE;
+use super::{Deliver, lock};
 use crate::backend::BackendArgs;
+use crate::lines::Lines;
 use crate::{bench, output};
 
 const TIME_TO_WRITE: Duration = Duration::from_secs(5);
@@ -53,7 +54,7 @@ pub(crate) struct Exit {
 }
 
 impl Exit {
-    pub(super) fn without_status(words: impl fmt::Display) -> Self {
+    fn without_status(words: impl fmt::Display) -> Self {
         Self { code: None, words: words.to_string() }
     }
 
@@ -77,6 +78,27 @@ impl fmt::Display for Exit {
 }
 
 impl Assignment {
+    /// Starts it on this host, and also returns its process id. The last that `deliver` gets is its
+    /// end, even if it cannot be started.
+    pub(crate) fn start_here(
+        &self,
+        backend: &BackendArgs,
+        deliver: Deliver,
+    ) -> (Box<dyn Process>, Option<u32>) {
+        let deliver = Arc::new(Mutex::new(deliver));
+        let shared = deliver.clone();
+        match LocalProcess::start(self, backend, move |heard| lock(&shared)(heard)) {
+            Ok(process) => {
+                let id = lock(&process.child).id();
+                (Box::new(process), Some(id))
+            }
+            Err(error) => {
+                let why = format!("cannot start a process: {error}");
+                (never_started(why, &mut *lock(&deliver)), None)
+            }
+        }
+    }
+
     fn command(&self, backend: &BackendArgs) -> Command {
         let mut command = backend.this_program();
         command.args(self.providers.iter().map(|provider| format!("--backend={provider}")));
@@ -97,22 +119,14 @@ impl Assignment {
 
 /// A task's process on this host. It is killed when this is dropped, and does not outlast the
 /// thread that started it.
-pub(crate) struct LocalProcess {
+struct LocalProcess {
     child: Arc<Mutex<Child>>,
     stream: Arc<UnixStream>,
 }
 
-fn lines(source: impl Read) -> impl Iterator<Item = String> {
-    let mut reader = BufReader::new(source);
-    std::iter::from_fn(move || {
-        let mut line = Vec::new();
-        (&mut reader)
-            .take(MAX_LINE / 8)
-            .read_until(b'\n', &mut line)
-            .ok()
-            .filter(|len| *len > 0)?;
-        Some(String::from_utf8_lossy(&line).trim_end().into())
-    })
+/// Short enough to fit into a line of the control connection, however it is escaped.
+fn lines<R: Read>(source: R) -> Lines<R> {
+    Lines::new(source, MAX_LINE / 8)
 }
 
 /// Passes a process's logs on, and returns its error message.
@@ -128,7 +142,7 @@ fn relay_logs(logs: impl Read) -> Option<String> {
 }
 
 impl LocalProcess {
-    pub(crate) fn start(
+    fn start(
         assignment: &Assignment,
         backend: &BackendArgs,
         mut deliver: impl FnMut(Heard) + Send + 'static,
@@ -164,30 +178,32 @@ impl LocalProcess {
         })?;
         Ok(process)
     }
-
-    pub(crate) fn id(&self) -> u32 {
-        lock(&self.child).id()
-    }
 }
 
-/// A process that does not listen has ended, which is heard of it, so none of these fails.
-pub(crate) trait Process {
+/// It is killed when this is dropped.
+pub(crate) trait Process: Send {
+    /// A process that does not listen has ended or hangs, which shows in what is heard of it.
     fn send_line(&self, line: String);
-    fn kill(&self);
+}
+
+/// Reports the end of a process that there never was.
+pub(super) fn never_started(why: String, mut deliver: impl FnMut(Heard)) -> Box<dyn Process> {
+    struct Nothing;
+    impl Process for Nothing {
+        fn send_line(&self, _: String) {}
+    }
+    deliver(Heard::Ended(Exit::without_status(why)));
+    Box::new(Nothing)
 }
 
 impl Process for LocalProcess {
     fn send_line(&self, line: String) {
         let _ = (&*self.stream).write_all((line + "\n").as_bytes());
     }
-
-    fn kill(&self) {
-        let _ = lock(&self.child).kill();
-    }
 }
 
 impl Drop for LocalProcess {
     fn drop(&mut self) {
-        self.kill();
+        let _ = lock(&self.child).kill();
     }
 }

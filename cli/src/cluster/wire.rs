@@ -1,7 +1,7 @@
 //! The control connection between rank 0 and another rank: one JSON value a line, and an empty
 //! line as a heartbeat.
 
-use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::io::{self, Write};
 use std::net::{Shutdown, TcpStream};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Duration;
@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::task::{Assignment, Heard};
 use crate::failure::Failure;
+use crate::lines::{self, End, Lines};
 
 pub(super) const MAX_LINE: u64 = 16 << 20;
 const BEATS_PER_TIMEOUT: u32 = 5;
@@ -39,10 +40,6 @@ pub(super) enum News {
     Interrupted,
 }
 
-pub(crate) fn write_line(mut out: impl Write, value: &impl Serialize) -> io::Result<()> {
-    out.write_all(&[serde_json::to_vec(value)?, vec![b'\n']].concat())
-}
-
 /// Starts the threads of a connection. `deliver` gets each message, and at last why there are no
 /// more.
 pub(super) fn attach<In: DeserializeOwned, Out: Serialize + Send + 'static>(
@@ -56,44 +53,32 @@ pub(super) fn attach<In: DeserializeOwned, Out: Serialize + Send + 'static>(
     let ((sender, outbox), writer) = (mpsc::channel::<Out>(), stream.clone());
     let write = move || {
         while match outbox.recv_timeout(timeout / BEATS_PER_TIMEOUT) {
-            Ok(message) => write_line(&*writer, &message).is_ok(),
+            Ok(message) => lines::write(&*writer, &message).is_ok(),
             Err(RecvTimeoutError::Timeout) => (&*writer).write_all(b"\n").is_ok(),
             Err(RecvTimeoutError::Disconnected) => false,
         } {}
     };
     let read = move || {
-        let mut reader = BufReader::new(&*stream);
+        let mut reader = Lines::new(&*stream, MAX_LINE);
         let end = loop {
-            match read_message(&mut reader, timeout) {
+            match reader.message() {
                 Ok(message) => deliver(Ok(message)),
                 Err(end) => break end,
             }
         };
         let _ = stream.shutdown(Shutdown::Both);
-        deliver(Err(end));
+        deliver(Err(describe(end, timeout)));
     };
     std::thread::Builder::new().name("control-out".into()).spawn(write)?;
     std::thread::Builder::new().name("control-in".into()).spawn(read)?;
     Ok(sender)
 }
 
-fn read_message<M: DeserializeOwned>(
-    reader: &mut impl BufRead,
-    timeout: Duration,
-) -> Result<M, String> {
-    const DIED: &str = "died, or closed its control connection";
-    loop {
-        let mut line = Vec::new();
-        return match reader.take(MAX_LINE).read_until(b'\n', &mut line) {
-            Ok(_) if line == b"\n" => continue,
-            Ok(len) if len as u64 != MAX_LINE && !line.ends_with(b"\n") => Err(DIED.into()),
-            Ok(_) => serde_json::from_slice(&line)
-                .map_err(|error| format!("sent a bad control message ({error})")),
-            Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                Err(format!("hangs or is cut off: it was silent for {timeout:?}"))
-            }
-            Err(error) if error.kind() == ErrorKind::ConnectionReset => Err(DIED.into()),
-            Err(error) => Err(format!("is cut off: {error}")),
-        };
+fn describe(end: End, timeout: Duration) -> String {
+    match end {
+        End::Closed => "died, or closed its control connection".into(),
+        End::Silent => format!("hangs or is cut off: it was silent for {timeout:?}"),
+        End::Malformed(error) => format!("sent a bad control message ({error})"),
+        End::Failed(error) => format!("is cut off: {error}"),
     }
 }

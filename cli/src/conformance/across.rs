@@ -1,7 +1,7 @@
 //! The run across hosts: every link, and then the suite on pairs that cover every rank.
 
 use std::collections::HashSet;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -12,7 +12,8 @@ use super::progress::Progress;
 use super::report::{Link, Report, SuiteRun};
 use super::{Plan, links, outliers, rerun};
 use crate::cluster::pairing::{Pair, cover, in_parallel};
-use crate::cluster::{Heard, Hub, Process, Task};
+use crate::cluster::{Heard, Hub, Task};
+use crate::lines::Lines;
 use crate::output;
 
 /// A stream to a new side on a rank, as a harness wants it.
@@ -28,9 +29,7 @@ fn start_side(hub: &Hub, provider: &str, rank: usize) -> io::Result<UnixStream> 
         }
     });
     std::thread::Builder::new().name("orders".into()).spawn(move || {
-        for line in BufReader::new(&*orders).lines().map_while(Result::ok) {
-            process.as_ref().inspect(|process| process.send_line(line));
-        }
+        Lines::new(&*orders, u64::MAX).for_each(|line| process.send_line(line));
     })?;
     Ok(theirs)
 }

@@ -27,10 +27,9 @@ fn measure(
     let factor = u32::from(plan.args.patience);
     let mut duet = Duet::new(hub, provider, ranks, TIME_FOR_A_LINK * factor);
     (0..2).for_each(|side| duet.start(side, Task::ProbeLink));
-    let (Ready { .. }, Ready { listening }) = (duet.hear(0)?, duet.hear(1)?);
+    let (Ready { key: own, .. }, Ready { listening, key }) = (duet.hear(0)?, duet.hear(1)?);
     for (side, connect_to) in [(1, None), (0, Some(listening))] {
-        let cue = Cue { connect_to, patience: TIME_TO_ANSWER * factor };
-        duet.tell(side, serde_json::to_string(&cue).unwrap_or_default());
+        duet.tell(side, &Cue { connect_to, key: own.and(key), patience: TIME_TO_ANSWER * factor });
     }
     Ok([duet.hear(0)?, duet.hear(1)?])
 }

@@ -42,11 +42,6 @@ pub(crate) fn serve(backend: &BackendArgs) -> Result<(), Failure> {
 
 /// The backends to run on, and why there is no real one if that is so.
 fn choose(backend: &BackendArgs) -> Result<(Vec<Backend>, Option<String>), Failure> {
-    for named in &backend.backends {
-        if let Backend::Fabric(provider) = named {
-            backend.fabric_options(Some(provider))?.open()?;
-        }
-    }
     if !backend.backends.is_empty() {
         return Ok((backend.backends.clone(), None));
     }
@@ -65,6 +60,11 @@ fn choose(backend: &BackendArgs) -> Result<(Vec<Backend>, Option<String>), Failu
 pub(super) fn run(plan: &Plan<'_>) -> Result<Report, Failure> {
     let mut report = Report::begin();
     let (backends, missing) = choose(plan.backend)?;
+    for chosen in &backends {
+        if let Backend::Fabric(provider) = chosen {
+            plan.backend.fabric_options(Some(provider))?.open()?;
+        }
+    }
     for chosen in &backends {
         let mut harness = plan.tune(match chosen {
             Backend::Sim(profile) => simulated(*profile, plan.args.seed),

@@ -23,7 +23,7 @@ use crate::backend::BackendArgs;
 use crate::cluster::{Job, PairArgs, RankArgs, Seat};
 use crate::failure::Failure;
 use crate::output::Output;
-use crate::values;
+use crate::{files, values};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -98,24 +98,8 @@ impl Args {
         all.into_iter().filter_map(|(path, render)| Some((path.as_deref()?, render)))
     }
 
-    /// A long run must not end in a report that cannot be written.
     fn check_files(&self) -> Result<(), Failure> {
-        for (place, (path, _)) in self.files().enumerate() {
-            if self.files().take(place).any(|(other, _)| other == path) {
-                return Err(Failure::Usage(format!(
-                    "two reports would both be written to {path:?}"
-                )));
-            }
-            let tried = match path.metadata() {
-                // Closing a pipe would end its reader.
-                Ok(found) if !found.is_file() && !found.is_dir() => Ok(()),
-                Ok(_) => std::fs::File::options().append(true).open(path).map(drop),
-                Err(_) if path.is_symlink() => Ok(()),
-                Err(_) => std::fs::File::create_new(path).and_then(|_| std::fs::remove_file(path)),
-            };
-            tried.map_err(|error| Failure::Usage(format!("cannot write {path:?}: {error}")))?;
-        }
-        Ok(())
+        files::check(self.files().map(|(path, _)| path))
     }
 
     /// Each form is written even if another cannot be.

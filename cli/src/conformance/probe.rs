@@ -2,7 +2,6 @@
 //! ends each of the three.
 
 use std::collections::VecDeque;
-use std::io;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
@@ -13,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::outliers::Spread;
 use crate::backend::BackendArgs;
 use crate::failure::Failure;
+use crate::lines;
 use crate::output::Output;
 
 const PING_SIZE: usize = 64;
@@ -32,6 +32,8 @@ const GIVE_WAY: Duration = Duration::from_micros(200);
 #[derive(Serialize, Deserialize)]
 pub(super) struct Cue {
     pub(super) connect_to: Option<SocketAddr>,
+    /// The connect data, by which the listening end tells its peer from strangers.
+    pub(super) key: Option<[u8; 8]>,
     /// For connecting, and for each message.
     pub(super) patience: Duration,
 }
@@ -39,6 +41,8 @@ pub(super) struct Cue {
 #[derive(Serialize, Deserialize)]
 pub(super) struct Ready {
     pub(super) listening: SocketAddr,
+    /// Random. A probe that offers none cannot use one.
+    pub(super) key: Option<[u8; 8]>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -178,7 +182,8 @@ fn connect<T: Transport>(
     acceptor: &T::Acceptor,
     cue: &Cue,
 ) -> Result<T::Channel, Failure> {
-    let options = ConnectOptions::new().timeout(cue.patience);
+    let key = cue.key.as_ref().map_or(&[][..], |key| key);
+    let options = ConnectOptions::new().data(key).timeout(cue.patience);
     let mut channel =
         cue.connect_to.map(|at| waiter.transport.connect(&at.into(), &options)).transpose()?;
     // The connecting end's own deadline comes first, as its error says more.
@@ -189,7 +194,7 @@ fn connect<T: Transport>(
                 waiter.patience = cue.patience;
                 return Ok(channel);
             }
-            (EventKind::Request(request), None) => {
+            (EventKind::Request(request), None) if request.data().starts_with(key) => {
                 channel = Some(acceptor.accept(request, &AcceptOptions::new())?)
             }
             (_, unchanged) => channel = unchanged,
@@ -202,9 +207,9 @@ fn connect<T: Transport>(
 pub(crate) fn probe_link(backend: &BackendArgs, output: Output) -> Result<(), Failure> {
     let transport = backend.open_fabric(TransportOptions::new())?;
     let acceptor = transport.listen(&SocketAddr::new(transport.info().local_ip, 0).into(), 0)?;
-    output.verbatim(&Ready { listening: acceptor.local_addr() }, "")?;
-    let line = io::stdin().lines().next().transpose()?.unwrap_or_default();
-    let cue: Cue = serde_json::from_str(&line).map_err(Failure::usage)?;
+    let key = Some(getrandom::u64().map_err(Failure::run)?.to_le_bytes());
+    output.verbatim(&Ready { listening: acceptor.local_addr(), key }, "")?;
+    let cue: Cue = lines::from_parent().message().map_err(Failure::usage)?;
 
     let mut waiter =
         Waiter { transport: &transport, events: VecDeque::new(), patience: cue.patience };

@@ -60,7 +60,11 @@ pub(super) fn across(
         Some(Launcher::OpenMpi) => {
             format!("mpiexec -n 2 --host {first},{second} {command} --rendezvous {rendezvous}")
         }
-        None => format!(
+        Some(Launcher::Pals) if first == second => {
+            format!("mpiexec -n 2 --ppn 2 --hosts {first} {command}")
+        }
+        Some(Launcher::Pals) => format!("mpiexec -n 2 --ppn 1 --hosts {first},{second} {command}"),
+        Some(Launcher::Other) | None => format!(
             "{command} --listen {rendezvous} # on {first}; it prints the command for {second}"
         ),
     }

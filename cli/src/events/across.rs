@@ -1,11 +1,12 @@
 //! One node on each rank of a launcher, with the sums at rank 0.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
-use super::processes::{Deliver, Site, supervise};
+use super::processes::{Site, supervise};
 use super::settings::Settings;
 use crate::backend::BackendArgs;
-use crate::cluster::{Hub, Job, Process, Seat, Task};
+use crate::cluster::{Deliver, Hub, Job, Process, Seat, Task};
 use crate::failure::Failure;
 use crate::output::{self, Output};
 
@@ -25,16 +26,8 @@ impl Site for Ranks<'_> {
         self.ranks.iter().filter_map(|rank| self.hub.address(*rank, self.provider)).collect()
     }
 
-    fn start(
-        &self,
-        node: usize,
-        task: Task,
-        deliver: Deliver,
-    ) -> Result<Box<dyn Process>, Failure> {
-        match self.hub.start(self.ranks[node], self.provider, task, deliver) {
-            Some(process) => Ok(Box::new(process)),
-            None => Err(Failure::Run(format!("{} has no {}", self.title(node), self.provider))),
-        }
+    fn start(&self, node: usize, task: Task, deliver: Deliver) -> Box<dyn Process> {
+        self.hub.start(self.ranks[node], self.provider, task, deliver)
     }
 
     fn title(&self, node: usize) -> String {
@@ -46,15 +39,18 @@ impl Site for Ranks<'_> {
     }
 }
 
+pub(super) fn job(backend: &BackendArgs) -> Job<'_> {
+    Job { command: "events", stops_together: true, backend }
+}
+
 pub(super) fn run(
     seat: &Seat,
     mut settings: Settings,
+    start_timeout: Duration,
     backend: &BackendArgs,
     output: Output,
 ) -> Result<(), Failure> {
-    backend.single()?;
-    let job = Job { command: "events", stops_together: true, backend };
-    job.run(
+    job(backend).run(
         seat,
         |hub| {
             let provider = hub.providers.first().map_or("", String::as_str);
@@ -67,7 +63,7 @@ pub(super) fn run(
             }
             settings.nodes = site.ranks.len();
             output::note(&settings);
-            let (summary, verdict) = supervise(settings, &site, None)?.judge()?;
+            let (summary, verdict) = supervise(settings, &site, start_timeout, None).judge()?;
             Ok((summary, hub.check_ranks().and(verdict)))
         },
         |summary| output.result(summary, summary),

@@ -12,7 +12,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "FILE")]
     pub(super) config: Option<PathBuf>,
     /// Start this many nodes on this host [default: 4 on the simulator, else 2]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=65536), conflicts_with_all = ["rank", "listen", "connect"])]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=65536), conflicts_with_all = ["rank", "ranks", "listen", "connect"])]
     pub(super) nodes: Option<u32>,
     /// End the run after this time, which is virtual on the simulator
     #[arg(long, value_name = "S", value_parser = values::seconds, conflicts_with = "events")]
@@ -23,7 +23,7 @@ pub(crate) struct Args {
     /// Decides the fragments' lengths, and everything in the simulator [default: the plan's, or 0]
     #[arg(long, value_name = "N")]
     pub(super) seed: Option<u64>,
-    /// Check the settings, print them, and start nothing
+    /// Check the settings as a run would, print them, and start nothing
     #[arg(long)]
     pub(super) check: bool,
     /// Append a line for each delivered block to DIR/node-RANK.log
@@ -77,13 +77,13 @@ pub(super) struct WorkloadArgs {
 #[command(next_help_heading = "Failures")]
 pub(super) struct FailureArgs {
     /// Silence after which a node counts as dead [default: 3]
-    #[arg(long, value_name = "S", value_parser = values::seconds)]
+    #[arg(long, value_name = "S", value_parser = values::time_limit)]
     pub(super) liveness: Option<Duration>,
     /// How long to wait for a living source that supplies nothing [default: 2]
     #[arg(long, value_name = "S", value_parser = values::seconds)]
     pub(super) deadline: Option<Duration>,
     /// How long to wait with too few nodes in reach [default: 60]
-    #[arg(long, value_name = "S", value_parser = values::seconds)]
+    #[arg(long, value_name = "S", value_parser = values::time_limit)]
     pub(super) quorum_timeout: Option<Duration>,
     /// The fewest sources with which an event is delivered [default: a majority]
     #[arg(long, value_name = "N")]

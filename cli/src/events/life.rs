@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::settings::Settings;
 use crate::failure::Failure;
+use crate::files;
 
 const REPORT_EVERY: Duration = Duration::from_millis(100);
 
@@ -30,12 +31,13 @@ pub(super) struct Journal(Option<Rc<(File, RefCell<Option<io::Error>>)>>);
 
 impl Journal {
     pub(super) fn open(settings: &Settings, rank: usize) -> Result<Self, Failure> {
-        let Some(folder) = &settings.journal else { return Ok(Self(None)) };
-        let path = folder.join(format!("node-{rank}.log"));
+        let Some((folder, path)) = settings.journal.as_ref().zip(settings.journal_of(rank)) else {
+            return Ok(Self(None));
+        };
         let file = std::fs::create_dir_all(folder)
             .and_then(|()| File::options().create(true).append(true).open(&path))
             .and_then(|mut file| file.write_all(b"# evfab journal 1\n").map(|()| file))
-            .map_err(|error| Failure::usage(format_args!("cannot write {path:?}: {error}")))?;
+            .map_err(|error| files::cannot_write(&path, error))?;
         Ok(Self(Some(Rc::new((file, RefCell::default())))))
     }
 

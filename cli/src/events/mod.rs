@@ -2,6 +2,7 @@
 
 mod across;
 mod args;
+mod check;
 mod life;
 mod processes;
 mod settings;
@@ -16,18 +17,21 @@ use evfab_sim::Profile;
 
 pub(crate) use self::args::Args;
 use self::settings::Settings;
+use self::simulated::World;
 use self::view::Summary;
 use crate::backend::{Backend, BackendArgs};
-use crate::cluster::{Launch, Seat};
+use crate::cluster::{Launch, Seat, TIME_TO_START};
 use crate::failure::Failure;
 use crate::output::{self, Output};
+
+const MOST_PROCESSES: usize = 256;
 
 /// Where the nodes run.
 enum Place {
     Simulator(Option<Profile>),
     Processes,
     OneNode { rank: usize, addresses: Vec<Address> },
-    Ranks(Seat),
+    Ranks(Box<Seat>),
 }
 
 /// A run that has started ends with a summary, even if it failed.
@@ -77,15 +81,15 @@ fn place(
     let simulated = nodes.or(Some(listed.len()).filter(|nodes| *nodes > 0)).unwrap_or(4);
     // Under a launcher, a file's ENDPOINTS stay in force.
     let is_by_hand = args.pair.is_given() || args.ranks.ranks.is_some();
-    let is_launched =
-        !is_by_hand && nodes.is_none() && !args.ranks.alone && Launch::of_this_process().is_some();
+    let has_launcher = !matches!(Launch::of_this_process(), Ok(None));
+    let is_launched = !is_by_hand && nodes.is_none() && !args.ranks.alone && has_launcher;
     let names_one = args.names_one_node() || is_launched && !listed.is_empty();
     if !names_one
         && nodes.is_none()
         && let Some(seat) = Seat::find(&args.ranks, &args.pair)?
     {
         let ranks = seat.ranks;
-        return Ok((Place::Ranks(seat), ranks));
+        return Ok((Place::Ranks(Box::new(seat)), ranks));
     }
     Ok(match backend {
         Some(Backend::Sim(_)) if names_one => {
@@ -96,6 +100,11 @@ fn place(
         Some(Backend::Sim(profile)) => (Place::Simulator(Some(*profile)), simulated),
         None if !names_one => (Place::Simulator(None), simulated),
         _ if !names_one && (nodes.is_some() || listed.is_empty()) => {
+            if nodes > Some(MOST_PROCESSES) {
+                return Err(Failure::Usage(format!(
+                    "at most {MOST_PROCESSES} processes start on one host"
+                )));
+            }
             (Place::Processes, nodes.unwrap_or(2))
         }
         _ => {
@@ -117,25 +126,53 @@ pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<
     if args.failures.restart_after.is_some() && !matches!(place, Place::Processes) {
         return Err(Failure::usage("--restart-after is for --nodes on a real backend"));
     }
-    let settings = Settings::new(args, file.as_ref(), nodes)?;
+    let mut settings = Settings::new(args, file.as_ref(), nodes)?;
     let is_one_of_many = matches!(place, Place::OneNode { .. } | Place::Ranks(_));
     settings.check_memory(if is_one_of_many { 1 } else { nodes })?;
-    if args.check {
+    let open = |settings: &Settings| backend.open_fabric(settings.transport_options());
+    let (speaks_lseb, start_timeout) =
+        (args.cluster.lseb, args.ranks.start_timeout.unwrap_or(TIME_TO_START));
+    let show = |settings: &Settings| {
         let endpoints = file.iter().flat_map(|file| file.names.iter().zip(&file.config.addresses));
         let endpoints: String =
             endpoints.map(|(name, address)| format!("\n  {name:?} at {address}")).collect();
         let addresses = listed_addresses(args, file.as_ref());
-        return output.result(&settings.to_json(addresses), format_args!("{settings}{endpoints}"));
-    }
-    if !matches!(place, Place::Ranks(_)) {
-        output::note(&settings);
-    }
+        output.result(&settings.to_json(addresses), format_args!("{settings}{endpoints}"))
+    };
     let outcome = match place {
-        Place::Ranks(seat) => return across::run(&seat, settings, backend, output),
-        Place::Simulator(profile) => simulated::run(settings, profile, args),
-        Place::Processes => processes::run(settings, backend, args.failures.restart_after),
+        Place::Ranks(seat) if args.check => {
+            across::job(backend).check()?;
+            check::journals(&settings, seat.rank..=seat.rank)?;
+            return check::node(open(&settings)?, &settings, false).and_then(|_| show(&settings));
+        }
+        Place::Ranks(seat) => return across::run(&seat, settings, start_timeout, backend, output),
+        Place::Simulator(profile) => {
+            check::journals(&settings, 0..nodes)?;
+            let world = World::new(&mut settings, profile, args)?;
+            if args.check {
+                return show(&settings);
+            }
+            output::note(&settings);
+            simulated::run(settings, world)
+        }
+        Place::Processes => {
+            check::journals(&settings, 0..nodes)?;
+            let info = check::node(open(&settings)?, &settings, false)?;
+            if args.check {
+                return show(&settings);
+            }
+            output::note(&settings);
+            processes::run(settings, backend, info, start_timeout, args.failures.restart_after)
+        }
         Place::OneNode { rank, addresses } => {
-            single::run(&settings, addresses, rank, args.cluster.lseb, backend)
+            check::addresses(&addresses, rank, speaks_lseb)?;
+            check::journals(&settings, rank..=rank)?;
+            let transport = open(&settings)?;
+            if args.check {
+                return check::node(transport, &settings, speaks_lseb)
+                    .and_then(|_| show(&settings));
+            }
+            single::run(transport, &settings, addresses, rank, speaks_lseb)
         }
     };
     let (summary, verdict) = outcome?.judge()?;

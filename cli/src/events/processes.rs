@@ -7,7 +7,6 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, Sender};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
@@ -20,16 +19,14 @@ use super::life::{Journal, Life, Report};
 use super::settings::Settings;
 use super::view::Board;
 use crate::backend::BackendArgs;
-use crate::cluster::{Assignment, Exit, Heard, LocalProcess, Process, Task, write_line};
+use crate::cluster::{Assignment, Deliver, Exit, Heard, Process, Supervisor, Task};
 use crate::failure::Failure;
 use crate::interrupt::Interrupt;
-use crate::output;
+use crate::{lines, output};
 
-const MOST_PROCESSES: usize = 256;
 /// Once the run is stopping, a child that reports nothing for this long, and for the liveness
 /// time, hangs and is killed.
 const SHORTEST_GRACE: Duration = Duration::from_secs(5);
-const LOOK_EVERY: Duration = Duration::from_millis(50);
 
 #[derive(Serialize, Deserialize)]
 enum Orders {
@@ -45,12 +42,13 @@ enum News {
 }
 
 pub(super) fn be_child(address: &Address, backend: &BackendArgs) -> Result<(), Failure> {
-    let read_orders = || serde_json::from_str(&io::stdin().lines().next()?.ok()?).ok();
+    let mut parent = lines::from_parent();
+    let mut read_orders = move || parent.message().ok();
     let Some(Orders::Listen(settings)) = read_orders() else { return Ok(()) };
     settings.check_memory(1)?;
     let transport = backend.open_fabric(settings.transport_options())?;
     let acceptor = transport.listen(address, 0)?;
-    write_line(io::stdout(), &News::Listening(acceptor.local_addr()))?;
+    lines::write(io::stdout(), &News::Listening(acceptor.local_addr()))?;
     let Some(Orders::Run { rank, addresses }) = read_orders() else { return Ok(()) };
 
     let interrupt = Interrupt::watch(transport.waker())?;
@@ -66,19 +64,16 @@ pub(super) fn be_child(address: &Address, backend: &BackendArgs) -> Result<(), F
     let node = Node::with_acceptor(transport, acceptor, &config, rank, source, journal.clone())?;
     Life::new(node, journal, &settings).run(
         || interrupt.has_come() || stopped.load(Ordering::SeqCst),
-        |report| write_line(io::stdout(), &News::Report(report)),
+        |report| lines::write(io::stdout(), &News::Report(report)),
     )
 }
-
-pub(super) type Deliver = Box<dyn FnMut(Heard) + Send>;
 
 /// Where the nodes' processes run.
 pub(super) trait Site {
     fn provider(&self) -> &str;
     /// One for each node.
     fn addresses(&self) -> Vec<IpAddr>;
-    fn start(&self, node: usize, task: Task, deliver: Deliver)
-    -> Result<Box<dyn Process>, Failure>;
+    fn start(&self, node: usize, task: Task, deliver: Deliver) -> Box<dyn Process>;
     fn title(&self, node: usize) -> String;
     fn is_interrupted(&self) -> bool;
 }
@@ -99,16 +94,11 @@ impl Site for ThisHost<'_> {
         vec![self.info.local_ip; self.nodes]
     }
 
-    fn start(
-        &self,
-        node: usize,
-        task: Task,
-        deliver: Deliver,
-    ) -> Result<Box<dyn Process>, Failure> {
+    fn start(&self, node: usize, task: Task, deliver: Deliver) -> Box<dyn Process> {
         let assignment = Assignment { task, providers: vec![self.provider().into()], device: None };
-        let process = LocalProcess::start(&assignment, self.backend, deliver)?;
-        output::note(format_args!("rank {node} is process {}", process.id()));
-        Ok(Box::new(process))
+        let (process, id) = assignment.start_here(self.backend, deliver);
+        id.inspect(|id| output::note(format_args!("rank {node} is process {id}")));
+        process
     }
 
     fn title(&self, node: usize) -> String {
@@ -120,8 +110,13 @@ impl Site for ThisHost<'_> {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
 enum Slot {
-    Running(Box<dyn Process>),
+    /// It has yet to say where it listens.
+    Starting,
+    /// It waits for the others' addresses, or sets its node up.
+    Listening,
+    Reporting,
     RestartAt(Instant),
     Ended,
 }
@@ -129,12 +124,12 @@ enum Slot {
 struct Parent<'a> {
     settings: Settings,
     site: &'a dyn Site,
+    start_timeout: Duration,
     restart_after: Option<Duration>,
     /// Port 0 until the rank has listened.
     addresses: Vec<SocketAddr>,
     slots: Vec<Slot>,
-    news: Sender<(usize, Heard)>,
-    last_heard: Vec<Instant>,
+    children: Supervisor,
     board: Board,
     is_stopping: bool,
     failure: Option<Failure>,
@@ -143,52 +138,47 @@ struct Parent<'a> {
 pub(super) fn run(
     settings: Settings,
     backend: &BackendArgs,
+    info: TransportInfo,
+    start_timeout: Duration,
     restart_after: Option<Duration>,
 ) -> Result<Outcome, Failure> {
-    let nodes = settings.nodes;
-    if nodes > MOST_PROCESSES {
-        return Err(Failure::Usage(format!(
-            "at most {MOST_PROCESSES} processes start on one host"
-        )));
-    }
-    let info = backend.open_fabric(settings.transport_options())?.info().clone();
-    let interrupt = Interrupt::watch(Waker::noop().clone())?;
-    supervise(settings, &ThisHost { backend, info, nodes, interrupt }, restart_after)
+    let (nodes, interrupt) = (settings.nodes, Interrupt::watch(Waker::noop().clone())?);
+    let site = ThisHost { backend, info, nodes, interrupt };
+    Ok(supervise(settings, &site, start_timeout, restart_after))
 }
 
 pub(super) fn supervise(
     mut settings: Settings,
     site: &dyn Site,
+    start_timeout: Duration,
     restart_after: Option<Duration>,
-) -> Result<Outcome, Failure> {
+) -> Outcome {
     let nodes = settings.nodes;
     settings.run_id ^= u64::from(std::process::id());
-    let (news, inbox) = mpsc::channel();
     let mut parent = Parent {
         settings,
         site,
         board: Board::new(site.provider(), nodes, nodes),
+        start_timeout,
         restart_after,
         addresses: site.addresses().into_iter().map(|ip| SocketAddr::new(ip, 0)).collect(),
-        slots: (0..nodes).map(|_| Slot::RestartAt(Instant::now())).collect(),
-        news,
-        last_heard: vec![Instant::now(); nodes],
+        slots: vec![Slot::RestartAt(Instant::now()); nodes],
+        children: Supervisor::new(),
         is_stopping: false,
         failure: None,
     };
-    while parent.slots.iter().any(|slot| !matches!(slot, Slot::Ended)) {
-        parent.start_due()?;
-        match inbox.recv_timeout(LOOK_EVERY) {
-            Ok((rank, Heard::Line(line))) => match serde_json::from_str(&line) {
+    while parent.slots.iter().any(|slot| *slot != Slot::Ended) {
+        parent.start_due();
+        match parent.children.hear() {
+            Some((rank, Heard::Line(line))) => match serde_json::from_str(&line) {
                 Ok(News::Listening(address)) => parent.on_listening(rank, address),
                 Ok(News::Report(report)) => {
-                    (parent.board.current[rank], parent.last_heard[rank]) =
-                        (report, Instant::now());
+                    (parent.board.current[rank], parent.slots[rank]) = (report, Slot::Reporting);
                 }
                 Err(_) => {}
             },
-            Ok((rank, Heard::Ended(exit))) => parent.on_exit(rank, &exit),
-            Err(_) => {}
+            Some((rank, Heard::Ended(exit))) => parent.on_exit(rank, &exit),
+            None => {}
         }
         if site.is_interrupted() && !parent.is_stopping {
             parent.stop();
@@ -197,31 +187,18 @@ pub(super) fn supervise(
         parent.board.refresh();
     }
     let all_died = (!parent.is_stopping).then(|| Failure::run("every node was killed"));
-    Ok(Outcome { summary: parent.board.close(), failure: parent.failure.or(all_died) })
+    Outcome { summary: parent.board.close(), failure: parent.failure.or(all_died) }
 }
 
 impl Parent<'_> {
-    fn start_due(&mut self) -> Result<(), Failure> {
+    fn start_due(&mut self) {
         for rank in 0..self.slots.len() {
             if matches!(self.slots[rank], Slot::RestartAt(due) if due <= Instant::now()) {
-                self.start(rank)?;
+                let task = Task::EventNode { address: self.addresses[rank] };
+                self.children.start(rank, |deliver| self.site.start(rank, task, deliver));
+                self.children.tell(rank, &Orders::Listen(self.settings.clone()));
+                self.slots[rank] = Slot::Starting;
             }
-        }
-        Ok(())
-    }
-
-    fn start(&mut self, rank: usize) -> Result<(), Failure> {
-        let (task, news) = (Task::EventNode { address: self.addresses[rank] }, self.news.clone());
-        let child =
-            self.site.start(rank, task, Box::new(move |heard| drop(news.send((rank, heard)))))?;
-        (self.slots[rank], self.last_heard[rank]) = (Slot::Running(child), Instant::now());
-        self.tell(rank, &Orders::Listen(self.settings.clone()));
-        Ok(())
-    }
-
-    fn tell(&self, rank: usize, orders: &Orders) {
-        if let Slot::Running(child) = &self.slots[rank] {
-            child.send_line(serde_json::to_string(orders).unwrap_or_default());
         }
     }
 
@@ -231,25 +208,20 @@ impl Parent<'_> {
 
     fn on_listening(&mut self, rank: usize, address: SocketAddr) {
         let waiting = if self.have_all_listened() { rank..rank + 1 } else { 0..self.slots.len() };
-        self.addresses[rank] = address;
+        (self.addresses[rank], self.slots[rank]) = (address, Slot::Listening);
         if self.have_all_listened() {
             waiting.for_each(|rank| {
-                self.tell(rank, &Orders::Run { rank, addresses: self.addresses.clone() })
+                self.children.tell(rank, &Orders::Run { rank, addresses: self.addresses.clone() })
             });
         }
     }
 
     fn on_exit(&mut self, rank: usize, exit: &Exit) {
-        self.slots[rank] = Slot::Ended;
         let title = self.site.title(rank);
         if exit.code.is_none() && self.have_all_listened() {
-            self.board.note(format_args!("{title} was {exit}"));
-            self.board.on_death(rank);
-            if let Some(pause) = self.restart_after.filter(|_| !self.is_stopping) {
-                self.slots[rank] = Slot::RestartAt(Instant::now() + pause);
-            }
-            return;
+            return self.on_death(rank, format!("{title} was {exit}"));
         }
+        self.slots[rank] = Slot::Ended;
         if exit.code != Some(0) {
             let kind = if exit.code == Some(2) { Failure::Usage } else { Failure::Run };
             self.failure.get_or_insert(kind(format!("{title} failed: {exit}")));
@@ -257,24 +229,55 @@ impl Parent<'_> {
         self.stop();
     }
 
+    fn on_death(&mut self, rank: usize, how: String) {
+        self.board.note(how);
+        self.board.on_death(rank);
+        let pause = self.restart_after.filter(|_| !self.is_stopping);
+        self.slots[rank] =
+            pause.map_or(Slot::Ended, |pause| Slot::RestartAt(Instant::now() + pause));
+    }
+
+    /// The silence after which a child is taken to hang.
+    fn patience(&self, rank: usize) -> Duration {
+        let Settings { liveness, quorum_timeout, duration, .. } = self.settings;
+        let grace = liveness.max(SHORTEST_GRACE);
+        match self.slots[rank] {
+            _ if self.is_stopping => grace,
+            Slot::Starting => self.start_timeout,
+            Slot::Listening => self.start_timeout.saturating_mul(2),
+            _ => quorum_timeout.min(duration.unwrap_or(Duration::MAX)).max(grace),
+        }
+    }
+
+    /// While any node answers, the run deals with those that do not, and they may yet come back.
     fn kill_hung(&mut self) {
-        let grace = self.settings.liveness.max(SHORTEST_GRACE);
-        for (slot, last_heard) in self.slots.iter().zip(&self.last_heard) {
-            if let Slot::Running(child) = slot
-                && self.is_stopping
-                && last_heard.elapsed() > grace
-            {
-                child.kill();
-            }
+        let is_hung = |(rank, silence): &(usize, Duration)| *silence > self.patience(*rank);
+        let is_hopeless = self.children.silences().all(|child| is_hung(&child));
+        let is_due = |(rank, _): &(usize, _)| {
+            self.is_stopping || is_hopeless || self.slots[*rank] == Slot::Starting
+        };
+        let hung: Vec<_> = self.children.silences().filter(is_hung).filter(is_due).collect();
+        let ends_run = !self.is_stopping && (is_hopeless || !self.have_all_listened());
+        let mut complaints = Vec::new();
+        for (rank, _) in hung {
+            let (title, patience) = (self.site.title(rank), self.patience(rank));
+            let complaint = format!("{title} did not answer within {patience:?}");
+            self.children.kill(rank);
+            self.on_death(rank, format!("{complaint}, and was killed"));
+            complaints.push(complaint);
+        }
+        if ends_run && !complaints.is_empty() {
+            self.failure.get_or_insert(Failure::Run(complaints.join("; ")));
+            self.stop();
         }
     }
 
     fn stop(&mut self) {
         self.is_stopping = true;
-        for rank in 0..self.slots.len() {
-            match self.slots[rank] {
-                Slot::Running(_) => self.tell(rank, &Orders::Stop),
-                _ => self.slots[rank] = Slot::Ended,
+        for (rank, slot) in self.slots.iter_mut().enumerate() {
+            self.children.tell(rank, &Orders::Stop);
+            if matches!(slot, Slot::RestartAt(_)) {
+                *slot = Slot::Ended;
             }
         }
     }

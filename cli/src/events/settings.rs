@@ -35,7 +35,7 @@ pub(super) struct Settings {
     local_shortcut: bool,
     pub(super) liveness: Duration,
     deadline: Duration,
-    quorum_timeout: Duration,
+    pub(super) quorum_timeout: Duration,
     quorum: Option<usize>,
 }
 
@@ -120,6 +120,10 @@ impl Settings {
 
     fn without_addresses(&self) -> Config {
         self.config(vec![std::net::SocketAddr::from(([0, 0, 0, 0], 0)).into(); self.nodes])
+    }
+
+    pub(super) fn journal_of(&self, rank: usize) -> Option<PathBuf> {
+        self.journal.as_ref().map(|folder| folder.join(format!("node-{rank}.log")))
     }
 
     pub(super) fn generator(&self, rank: usize) -> Generator {

@@ -1,7 +1,6 @@
 //! All nodes in the simulator.
 
 use std::cell::{Cell, RefCell};
-use std::path::Path;
 use std::rc::Rc;
 use std::task::Waker;
 use std::time::Duration;
@@ -13,7 +12,7 @@ use evfab_sim::{Plan, Profile, SimTransport, Simulation};
 use super::life::{Journal, Life};
 use super::settings::Settings;
 use super::view::Board;
-use super::{Args, Outcome};
+use super::{Args, Outcome, check};
 use crate::failure::Failure;
 use crate::interrupt::Interrupt;
 use crate::output;
@@ -34,23 +33,45 @@ struct Run {
     failure: RefCell<Option<Failure>>,
 }
 
-pub(super) fn run(
-    mut settings: Settings,
-    profile: Option<Profile>,
-    args: &Args,
-) -> Result<Outcome, Failure> {
-    let plan =
-        args.failures.plan.as_deref().map(load_plan).transpose()?.unwrap_or_else(|| Plan::new([]));
-    settings.seed = args.seed.or(plan.seed()).unwrap_or(0);
+/// The hosts of a run, with its plan applied.
+pub(super) struct World {
+    simulation: Simulation,
+    hosts: Vec<evfab_sim::Node>,
+    profile: Profile,
+    plan: Plan,
+}
+
+impl World {
+    pub(super) fn new(
+        settings: &mut Settings,
+        profile: Option<Profile>,
+        args: &Args,
+    ) -> Result<Self, Failure> {
+        let plan = args.failures.plan.as_deref().map(Plan::load).transpose();
+        let plan = plan.map_err(Failure::usage)?.unwrap_or_else(|| Plan::new([]));
+        settings.seed = args.seed.or(plan.seed()).unwrap_or(0);
+        let profile = profile.or(plan.profile()).unwrap_or_default();
+        // In a simulation of its own, which leaves no trace in the run's.
+        let trial = Simulation::with_profile(0, profile);
+        check::node(
+            trial.add_node("trial").open_with(&settings.transport_options()),
+            settings,
+            false,
+        )?;
+        let simulation = Simulation::with_profile(settings.seed, profile);
+        let hosts =
+            (0..settings.nodes).map(|rank| simulation.add_node(&format!("node{rank}"))).collect();
+        simulation.apply(&plan);
+        simulation.check_faults().map_err(Failure::usage)?;
+        Ok(Self { simulation, hosts, profile, plan })
+    }
+}
+
+pub(super) fn run(mut settings: Settings, world: World) -> Result<Outcome, Failure> {
+    let World { simulation, hosts, profile, plan } = world;
     if settings.duration.is_none() {
         settings.events.get_or_insert(SHORT_RUN * (settings.nodes * settings.block_events) as u64);
     }
-    let profile = profile.or(plan.profile()).unwrap_or_default();
-    let simulation = Simulation::with_profile(settings.seed, profile);
-    let hosts: Vec<_> =
-        (0..settings.nodes).map(|rank| simulation.add_node(&format!("node{rank}"))).collect();
-    simulation.apply(&plan);
-    simulation.check_faults().map_err(Failure::usage)?;
     let run = Rc::new(Run {
         config: settings.config(hosts.iter().map(|host| host.address(PORT)).collect()),
         board: RefCell::new(Board::new(profile, settings.nodes, settings.nodes)),
@@ -81,10 +102,6 @@ pub(super) fn run(
     }
     summary.trace_hash = Some(format!("{:016x}", simulation.trace_hash()));
     Ok(Outcome { summary, failure: run.failure.take() })
-}
-
-fn load_plan(path: &Path) -> Result<Plan, Failure> {
-    Plan::load(path).map_err(Failure::usage)
 }
 
 async fn live(run: Rc<Run>, host: evfab_sim::Node, rank: usize) {

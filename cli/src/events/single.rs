@@ -1,5 +1,7 @@
 //! This process as one node of a run across hosts.
 
+use std::net::{Ipv4Addr, SocketAddr};
+
 use evfab_api::{Address, Transport};
 use evfab_event_builder::lseb::{LsebConfig, LsebNode};
 use evfab_event_builder::{Drive, Node};
@@ -9,10 +11,10 @@ use super::args::Args;
 use super::life::{Journal, Life};
 use super::settings::Settings;
 use super::view::Board;
-use crate::backend::BackendArgs;
 use crate::cluster::Launch;
 use crate::failure::Failure;
 use crate::interrupt::Interrupt;
+use crate::{network, output};
 
 /// The rank that was given, or that of the given name, or of this host's name, or else the launcher's.
 pub(super) fn find_rank(
@@ -29,9 +31,12 @@ pub(super) fn find_rank(
     let host = || std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
     let name = args.cluster.name.clone().unwrap_or_else(host);
     let named = file.and_then(|file| file.names.iter().position(|known| known == name.trim()));
-    let launch =
-        Launch::of_this_process().filter(|_| args.cluster.name.is_none() && !args.ranks.alone);
-    match (args.ranks.rank.or(named).or(launch.map(|launch| launch.rank)), file) {
+    let mut rank = args.ranks.rank.or(named);
+    if rank.is_none() && args.cluster.name.is_none() && !args.ranks.alone {
+        // With an unknown launcher, the user is asked for --rank below.
+        rank = Launch::of_this_process().ok().flatten().map(|launch| launch.rank);
+    }
+    match (rank, file) {
         (Some(rank), _) if rank < nodes => Ok(rank),
         (Some(rank), _) => {
             Err(Failure::Usage(format!("--rank {rank}: the ranks are 0 to {}", nodes - 1)))
@@ -46,24 +51,44 @@ pub(super) fn find_rank(
     }
 }
 
+/// A name that only this host takes for loopback is no place to wait for other hosts.
+fn listening_address(addresses: &[Address], rank: usize) -> Address {
+    let own = &addresses[rank];
+    if !network::is_own_name_on_loopback(own) || addresses.iter().all(network::is_on_loopback) {
+        return own.clone();
+    }
+    output::note(format_args!(
+        "{own} is on loopback here, so this node listens on every interface"
+    ));
+    SocketAddr::from((Ipv4Addr::UNSPECIFIED, own.port())).into()
+}
+
 pub(super) fn run(
+    transport: impl Transport,
     settings: &Settings,
     addresses: Vec<Address>,
     rank: usize,
     speaks_lseb: bool,
-    backend: &BackendArgs,
 ) -> Result<Outcome, Failure> {
-    let transport = backend.open_fabric(settings.transport_options())?;
-    let (config, source) = (settings.config(addresses), settings.generator(rank));
-    let journal = Journal::open(settings, rank)?;
+    let here = listening_address(&addresses, rank);
+    let (mut config, source) = (settings.config(addresses), settings.generator(rank));
+    let (journal, sink) =
+        Journal::open(settings, rank).map(|journal| (journal.clone(), journal))?;
     if speaks_lseb {
-        watch(LsebNode::new(transport, &config, rank, source, journal.clone())?, journal, settings)
+        config.addresses[rank] = here;
+        watch(LsebNode::new(transport, &config, rank, source, sink)?, journal, settings)
     } else {
-        watch(Node::new(transport, &config, rank, source, journal.clone())?, journal, settings)
+        let acceptor = transport.listen(&here, 0)?;
+        watch(
+            Node::with_acceptor(transport, acceptor, &config, rank, source, sink)?,
+            journal,
+            settings,
+        )
     }
 }
 
 fn watch(node: impl Drive, journal: Journal, settings: &Settings) -> Result<Outcome, Failure> {
+    output::note(settings);
     let interrupt = Interrupt::watch(node.transport().waker())?;
     let mut board = Board::new(&node.transport().info().backend, settings.nodes, 1);
     let result = Life::new(node, journal, settings).run(

@@ -8,7 +8,7 @@ use evfab_test_support::{build, library};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
-use crate::{ALL_REPORTS, Folder, Running, assert_has, column};
+use crate::{ALL_REPORTS, Folder, Running, assert_has, assert_refused, column};
 
 const LISTEN: &str = "conformance --backend tcp --listen 127.0.0.1:0";
 
@@ -21,7 +21,11 @@ struct Leader {
 
 impl Leader {
     fn start(folder: &Folder, arguments: &str) -> Self {
-        let mut process = Running::start(&mut folder.evfab(arguments));
+        Self::of(&mut folder.evfab(arguments))
+    }
+
+    fn of(command: &mut Command) -> Self {
+        let mut process = Running::start(command);
         let line = process.log_line_with("EVFAB_TOKEN=");
         let (token, arguments) =
             line.split_once("EVFAB_TOKEN=").unwrap().1.split_once(" evfab ").unwrap();
@@ -38,13 +42,6 @@ impl Leader {
         command.env("EVFAB_TOKEN", &self.token);
         command
     }
-}
-
-#[track_caller]
-fn assert_refused(command: &mut Command, words: &str) {
-    let output = command.output().unwrap();
-    assert_has(String::from_utf8_lossy(&output.stderr), &[words]);
-    assert_eq!(output.status.code(), Some(2));
 }
 
 #[test]
@@ -69,6 +66,30 @@ fn two_hosts_both_get_the_report_whatever_strangers_do() {
         );
     }
     assert!(folder.junit_failures().is_empty());
+}
+
+#[test]
+fn strangers_do_not_use_up_the_descriptors_of_rank_0() {
+    let (Some(_), folder) = (library(), Folder::new()) else { return };
+    let arguments = format!("{LISTEN} --links-only --patience 4");
+    let mut leader = Leader::of(&mut folder.limited_evfab("-n 128", &arguments));
+    let _silent: Vec<_> = (0..150).map(|_| TcpStream::connect(leader.address()).unwrap()).collect();
+    let mut other = Running::start(&mut leader.follower(&folder, 1));
+    other.expect_status(0);
+    // Had it run out, a warning would come first.
+    assert_has(leader.process.log_line_with(""), &["checking the links"]);
+    assert_has(leader.process.expect_status(0), &["tcp links: 1 passed"]);
+}
+
+#[test]
+fn a_value_that_no_node_can_run_with_is_named_once() {
+    let (Some(_), folder) = (library(), Folder::new()) else { return };
+    let arguments =
+        "events --backend tcp --credits 1000 --rendezvous 127.0.0.1:0 --rank 0 --ranks 2";
+    let mut leader = Leader::start(&folder, arguments);
+    assert_eq!(assert_refused(&mut leader.follower(&folder, 1), ""), "");
+    assert_has(leader.process.log_line_with("allows 1 to"), &["evfab: rank", "1000 credits"]);
+    assert_eq!(leader.process.expect_status(2), "");
 }
 
 #[test]

@@ -27,21 +27,24 @@ drop() {
 /// Cases that take a second each.
 const SOME_CASES: &str = "conformance --backend tcp --filter _sleeps";
 
-fn in_lab(script: &str) -> Option<Folder> {
+pub(crate) fn in_lab(script: &str) -> Option<Folder> {
+    in_lab_with(Folder::new(), script)
+}
+
+pub(crate) fn in_lab_with(folder: Folder, script: &str) -> Option<Folder> {
     library()?;
     let run = |script: &str| {
-        let folder = Folder::new();
         let path =
             format!("{}:{}", Path::new(EVFAB).parent()?.display(), std::env::var("PATH").ok()?);
         let mut lab = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cluster/lab"));
         lab.arg(folder.0.path()).arg(format!("{PRELUDE}\n{script}")).env("PATH", path);
-        Some((folder, lab.output().ok()?))
+        lab.output().ok()
     };
-    if !run("command -v nft && command -v tc").is_some_and(|(_, output)| output.status.success()) {
+    if !run("command -v nft && command -v tc").is_some_and(|output| output.status.success()) {
         missing("this needs user namespaces, and Debian's mpich, iproute2 and nftables");
         return None;
     }
-    let (folder, output) = run(script).unwrap();
+    let output = run(script).unwrap();
     let log = std::fs::read_to_string(folder.0.path().join("log")).unwrap_or_default();
     println!("{log}\n{}", std::fs::read_to_string(folder.0.path().join("out")).unwrap_or_default());
     evfab_test_support::assert_success(&output);

@@ -28,6 +28,7 @@ use crate::{Case, CaseResult, Role, Run, Status, Subject, cases};
 
 /// Marks a test process that was started to be one side.
 const SIDE_VARIABLE: &str = "EVFAB_CONFORMANCE_SIDE";
+const TIME_TO_START: Duration = Duration::from_secs(60);
 
 /// The backend could not be opened at all.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,7 +44,7 @@ impl std::error::Error for HarnessError {}
 
 /// Where the two sides run.
 trait Venue {
-    fn facts(&mut self) -> Result<Facts, String>;
+    fn facts(&mut self, deadline: Duration) -> Result<Facts, String>;
     /// An error is the reason for the failure.
     fn run(&mut self, case: &'static Case, deadline: Duration) -> Result<(), String>;
 }
@@ -122,9 +123,10 @@ impl Harness {
     }
 
     fn facts(&mut self) -> Result<&Facts, HarnessError> {
+        let deadline = TIME_TO_START.mul_f64(self.patience.max(1.0));
         match &mut self.facts {
             Some(facts) => Ok(facts),
-            unknown => Ok(unknown.insert(self.venue.facts().map_err(HarnessError)?)),
+            unknown => Ok(unknown.insert(self.venue.facts(deadline).map_err(HarnessError)?)),
         }
     }
 

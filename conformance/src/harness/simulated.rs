@@ -76,7 +76,7 @@ fn run_case(world: &World, case: &Case) -> Result<(), String> {
 }
 
 impl Venue for Simulated {
-    fn facts(&mut self) -> Result<Facts, String> {
+    fn facts(&mut self, _: Duration) -> Result<Facts, String> {
         Facts::gather(&*self.0().1)
     }
 

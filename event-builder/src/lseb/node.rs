@@ -17,14 +17,17 @@ use crate::readout::{Bounds, LocalShare, Outlet, Readout, Sending};
 use crate::{Config, Drive, Error, FragmentHeader, Progress, Sink, Source, Stats};
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+/// Channels beyond one for each source. Past this, the oldest that has sent nothing is dropped.
+const MOST_STRANGERS: usize = 64;
 
-/// A channel from one of the other readout units.
+/// A channel from one of the other readout units, or from a stranger: only a message tells which.
 struct Inlet<C> {
     channel: C,
     pool: Pool,
     /// Known from its first message.
     source: Option<usize>,
     messages: u64,
+    accepted_at: Time,
 }
 
 /// Takes the place of one node in a run of LSEB. Run it through [`Drive`].
@@ -38,7 +41,7 @@ pub struct LsebNode<T: Transport, S, K> {
     /// By rank; `None` for this node.
     outlets: Vec<Option<T::Channel>>,
     /// Their contexts follow those of the outlets.
-    inlets: Vec<Inlet<T::Channel>>,
+    inlets: Vec<Option<Inlet<T::Channel>>>,
     spare_pools: Vec<Pool>,
     readout: Readout<S>,
     builder: Builder<K>,
@@ -112,11 +115,15 @@ impl<T: Transport, S: Source, K: Sink> LsebNode<T, S, K> {
         let inlet = (event.context as usize).checked_sub(self.config.nodes());
         match (event.kind, inlet) {
             _ if event.source == HandleId::TRANSPORT => {}
-            (EventKind::Request(request), _) => self.on_request(request)?,
+            (EventKind::Request(request), _) => self.on_request(request, now),
             (EventKind::Connected, None) => self.stats.peers[event.context as usize].is_up = true,
             (EventKind::Received(completion), Some(inlet)) if completion.result.is_ok() => {
-                self.last_heard = now;
-                self.on_message(inlet, completion.buffer, now)?;
+                self.on_message(inlet, event.source, completion.buffer, now);
+            }
+            (EventKind::Closed(_), Some(inlet))
+                if self.source_at(inlet, event.source).is_none() =>
+            {
+                self.drop_stranger(inlet, event.source);
             }
             (EventKind::Closed(Err(error)) | EventKind::AcceptorFailed(error), _) => {
                 return Err(error.to_string());
@@ -126,41 +133,81 @@ impl<T: Transport, S: Source, K: Sink> LsebNode<T, S, K> {
         Ok(())
     }
 
-    fn on_request(&mut self, request: Request) -> Result<(), String> {
-        // Connect data marks an evfab node that is not in LSEB's mode.
-        let Some(pool) = self.spare_pools.pop_if(|_| request.data().is_empty()) else {
-            return Ok(());
-        };
-        let options =
-            AcceptOptions::new().context((self.config.nodes() + self.inlets.len()) as u64);
-        let channel =
-            self.acceptor.accept(request, &options).map_err(|refused| refused.to_string())?;
-        self.inlets.push(Inlet { channel, pool, source: None, messages: 0 });
-        Ok(())
+    fn source_at(&self, inlet: usize, channel: HandleId) -> Option<usize> {
+        self.inlets[inlet].as_ref().filter(|inlet| inlet.channel.id() == channel)?.source
     }
 
-    fn on_message(&mut self, inlet: usize, message: Buffer, now: Time) -> Result<(), String> {
-        let nodes = self.config.nodes();
-        let source = match self.inlets[inlet].source {
-            Some(source) => source,
-            None => FragmentHeader::from_bytes(&message)
-                .map(|header| header.source as usize)
-                .filter(|source| *source < nodes && *source != self.rank)
-                .filter(|source| self.inlets.iter().all(|other| other.source != Some(*source)))
-                .ok_or(
-                    "a peer's first message names no free rank; do all nodes read the same file?",
-                )?,
+    fn sources(&self) -> impl Iterator<Item = usize> {
+        self.inlets.iter().flatten().filter_map(|inlet| inlet.source)
+    }
+
+    fn drop_stranger(&mut self, inlet: usize, channel: HandleId) {
+        let dropped = self.inlets[inlet].take_if(|inlet| inlet.channel.id() == channel);
+        self.spare_pools.extend(dropped.map(|inlet| inlet.pool));
+    }
+
+    /// Buffers for one more channel: spare ones, new ones, or those of the oldest silent channel.
+    fn find_pool(&mut self) -> Option<Pool> {
+        let has_room = self.inlets.len() + 1 < self.config.nodes() + MOST_STRANGERS;
+        let (credits, size) = (self.config.credits, self.config.message_size());
+        let new = || has_room.then(|| self.transport.pool(credits, size).ok()).flatten();
+        self.spare_pools.pop().or_else(new).or_else(|| {
+            let silent = self.inlets.iter_mut().filter_map(|place| {
+                Some((place.as_ref().filter(|inlet| inlet.source.is_none())?.accepted_at, place))
+            });
+            Some(silent.min_by_key(|(accepted_at, _)| *accepted_at)?.1.take()?.pool)
+        })
+    }
+
+    fn on_request(&mut self, request: Request, now: Time) {
+        // Connect data marks an evfab node that is not in LSEB's mode.
+        if !request.data().is_empty() || self.sources().count() + 1 == self.config.nodes() {
+            return;
+        }
+        let Some(pool) = self.find_pool() else { return };
+        let place = self.inlets.iter().position(Option::is_none).unwrap_or(self.inlets.len());
+        self.inlets.resize_with(self.inlets.len().max(place + 1), || None);
+        let options = AcceptOptions::new().context((self.config.nodes() + place) as u64);
+        match self.acceptor.accept(request, &options) {
+            Ok(channel) => {
+                let inlet = Inlet { channel, pool, source: None, messages: 0, accepted_at: now };
+                self.inlets[place] = Some(inlet);
+            }
+            Err(_) => self.spare_pools.push(pool),
+        }
+    }
+
+    /// The rank that a channel's first message names, if that is free.
+    fn claimed_source(&self, message: &[u8]) -> Option<usize> {
+        let lengths = FragmentHeader::SIZE as u64..=message.len() as u64;
+        FragmentHeader::from_bytes(message)
+            .filter(|header| lengths.contains(&header.len))
+            .map(|header| header.source as usize)
+            .filter(|source| *source < self.config.nodes() && *source != self.rank)
+            .filter(|source| self.sources().all(|other| other != *source))
+    }
+
+    fn on_message(&mut self, place: usize, channel: HandleId, message: Buffer, now: Time) {
+        let source = self.source_at(place, channel).or_else(|| self.claimed_source(&message));
+        let Some(inlet) = self.inlets[place].as_mut().filter(|inlet| inlet.channel.id() == channel)
+        else {
+            return;
         };
-        let inlet = &mut self.inlets[inlet];
-        let block = inlet.messages * nodes as u64 + self.rank as u64;
-        (inlet.source, inlet.messages) = (Some(source), inlet.messages + 1);
+        let Some(source) = source else {
+            tracing::warn!(
+                peer = ?inlet.channel.peer(),
+                "dropped a peer whose first message names no free rank; do all nodes read the same file?"
+            );
+            return self.drop_stranger(place, channel);
+        };
+        let block = inlet.messages * self.config.nodes() as u64 + self.rank as u64;
+        (inlet.source, inlet.messages, self.last_heard) = (Some(source), inlet.messages + 1, now);
         self.builder.insert(source, block, message, &mut self.stats, now);
-        Ok(())
     }
 
     fn post_receives(&self) {
         let mut context = Context::from_waker(self.builder.waker());
-        for inlet in &self.inlets {
+        for inlet in self.inlets.iter().flatten() {
             while let Poll::Ready(buffer) = inlet.pool.poll_take(&mut context)
                 && inlet.channel.receive(buffer, 0).is_ok()
             {}

@@ -132,3 +132,41 @@ fn the_wire_mode_sends_and_takes_lsebs_messages() {
     let error = simulation.block_on(node.run_async()).unwrap_err().to_string();
     assert!(error.contains("the LSEB run has ended"), "{error}");
 }
+
+#[test]
+fn strangers_neither_end_a_run_in_the_wire_mode_nor_keep_a_node_out() {
+    let simulation = Simulation::new(1);
+    let hosts = ["first", "second", "stranger"].map(|name| simulation.add_node(name));
+    let config = Config::new(hosts[..2].iter().map(|host| host.address(1)).collect());
+    let config = config.block_events(4).credits(2);
+    let start = |rank: usize| {
+        LsebNode::new(hosts[rank].open(), &config, rank, Generator::default(), drop).unwrap()
+    };
+    let stranger = hosts[2].open();
+    let run = |nodes: &mut [LsebNode<_, _, _>], steps: usize| {
+        for _ in 0..steps {
+            for node in &mut *nodes {
+                node.step().unwrap();
+            }
+            stranger.poll(&mut Vec::new());
+            simulation.run_for(micros(100));
+        }
+    };
+    let visit = || stranger.connect(&hosts[0].address(1), &ConnectOptions::new()).unwrap();
+    let mut nodes = vec![start(0)];
+
+    let (leaving, talking, pool) = (visit(), visit(), stranger.pool(1, 64).unwrap());
+    run(&mut nodes, 10);
+    talking.send_copy(&pool, &[0xff; 64][..], 0).unwrap();
+    drop(leaving);
+    run(&mut nodes, 10);
+    // More than the node keeps channels for.
+    let silent = std::iter::repeat_with(visit).inspect(|_| run(&mut nodes, 3));
+    let _silent: Vec<_> = silent.take(100).collect();
+
+    nodes.push(start(1));
+    run(&mut nodes, 1500);
+    for stats in nodes.iter().map(Drive::stats) {
+        assert!(stats.events_built >= 100 && stats.events_corrupt == 0, "{stats:?}");
+    }
+}
