@@ -177,6 +177,12 @@ impl KnownProvider {
         self.family.is_some()
     }
 
+    /// Whether it can wake a thread that sleeps on its usual endpoints. Where it cannot, evfab
+    /// sleeps for at most 10 ms at a time.
+    pub fn wakes_a_sleeper(&self) -> bool {
+        self.family.map_or(self.rdm.wakes, Family::has_wait_fd)
+    }
+
     /// Whether it can reach another host.
     pub fn crosses_hosts(&self) -> bool {
         self.addressing != Addressing::SharedMemory
