@@ -1,3 +1,4 @@
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -15,6 +16,7 @@ pub struct Options {
     library_file: Option<PathBuf>,
     pub(crate) provider: Option<String>,
     pub(crate) device: Option<String>,
+    pub(crate) local_ip: Option<IpAddr>,
     pub(crate) transport: TransportOptions,
     pub(crate) busy_poll: bool,
     pub(crate) traffic_class: Option<TrafficClass>,
@@ -58,6 +60,16 @@ impl Options {
     #[must_use]
     pub fn device(self, name: impl Into<String>) -> Self {
         Self { device: Some(name.into()), ..self }
+    }
+
+    /// Sets [`TransportInfo::local_ip`](evfab_api::TransportInfo::local_ip) on a fabric whose devices
+    /// have no IP address, such as efa or cxi, where it is otherwise loopback. Channels there begin
+    /// with a TCP connection, so give an address of this host that the other hosts can reach.
+    ///
+    /// Other providers take the address of their [`device`](Self::device).
+    #[must_use]
+    pub fn local_ip(self, ip: IpAddr) -> Self {
+        Self { local_ip: Some(ip), ..self }
     }
 
     /// Asks the network for this class of service. A lossless RoCE network usually protects only one.

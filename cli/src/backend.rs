@@ -1,13 +1,14 @@
 //! The choice of backend, which all commands share.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::process::Command;
 use std::str::FromStr;
 use std::time::Duration;
 
 use evfab_api::{SetupError, Transport, TransportOptions};
-use evfab_libfabric::{LibfabricTransport, Library, Options, TrafficClass};
+use evfab_libfabric::{KnownProvider, LibfabricTransport, Library, Options, TrafficClass};
 use evfab_sim::Profile;
 
 use crate::failure::Failure;
@@ -56,6 +57,9 @@ pub(crate) struct BackendArgs {
     /// The device, network interface or local IP address to use
     #[arg(long, global = true, value_name = "NAME")]
     device: Option<String>,
+    /// Where other ranks reach this one, on a fabric whose devices have no IP address
+    #[arg(long, global = true, hide = true)]
+    local_ip: Option<IpAddr>,
     /// The class of service: dscp:0 to dscp:63 on verbs and tcp; best-effort or low-latency on efa
     /// and cxi; also dedicated-access or bulk-data on cxi
     #[arg(long, global = true, value_name = "CLASS")]
@@ -63,6 +67,11 @@ pub(crate) struct BackendArgs {
     /// On verbs, how long a sender waits for a receiver that is not ready, such as 10us or 5ms
     #[arg(long, global = true, value_name = "TIME", value_parser = rnr_delay)]
     rnr_delay: Option<Duration>,
+}
+
+/// False for a provider that evfab does not know.
+pub(crate) fn has_ip_addresses(provider: &str) -> bool {
+    KnownProvider::named(provider).is_some_and(KnownProvider::has_ip_addresses)
 }
 
 fn rnr_delay(text: &str) -> Result<Duration, String> {
@@ -98,6 +107,7 @@ impl BackendArgs {
         let options = self.library_path().into_iter().fold(Options::new(), Options::library_file);
         let options = provider.into_iter().fold(options, Options::provider);
         let options = self.device.iter().fold(options, Options::device);
+        let options = self.local_ip.into_iter().fold(options, Options::local_ip);
         let options = self.traffic_class.into_iter().fold(options, Options::traffic_class);
         self.rnr_delay.into_iter().fold(options, Options::receiver_not_ready_delay)
     }

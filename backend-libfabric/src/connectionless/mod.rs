@@ -128,7 +128,9 @@ impl Connectionless {
             try_queue(false)?;
         }
 
-        let mut info = TransportInfo::new(backend, source.unwrap_or(Ipv4Addr::LOCALHOST.into()));
+        let given = options.local_ip.filter(|_| !known.has_ip_addresses());
+        let local_ip = source.or(given).unwrap_or(Ipv4Addr::LOCALHOST.into());
+        let mut info = TransportInfo::new(backend, local_ip);
         info.version = Some(version);
         info.device = (is_tied && !is_shm).then(|| offer.domain());
         info.capabilities = Capabilities::RMA

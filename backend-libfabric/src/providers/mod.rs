@@ -183,6 +183,11 @@ impl KnownProvider {
         self.family.map_or(self.rdm.wakes, Family::has_wait_fd)
     }
 
+    /// Whether its devices have IP addresses, by which one can be chosen.
+    pub fn has_ip_addresses(&self) -> bool {
+        matches!(self.addressing, Addressing::HostIp | Addressing::DeviceIp)
+    }
+
     /// Whether it can reach another host.
     pub fn crosses_hosts(&self) -> bool {
         self.addressing != Addressing::SharedMemory

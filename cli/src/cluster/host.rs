@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use evfab_api::Transport;
 use serde::{Deserialize, Serialize};
 
-use crate::backend::{Backend, BackendArgs};
+use crate::backend::{Backend, BackendArgs, has_ip_addresses};
 use crate::failure::Failure;
 use crate::output::Output;
 
@@ -50,6 +50,14 @@ pub(crate) struct Offer {
     pub(crate) backend: String,
     pub(crate) device: Option<String>,
     pub(crate) address: IpAddr,
+}
+
+impl Offer {
+    /// Whether it takes any address of its host. A fabric without IP addresses, such as efa, does:
+    /// the address is only that of the TCP connection with which a channel begins.
+    pub(super) fn is_untied(&self) -> bool {
+        self.device.is_none() || !has_ip_addresses(&self.backend)
+    }
 }
 
 /// What a rank finds on its host.
@@ -146,4 +154,19 @@ pub(crate) fn describe(backend: &BackendArgs, output: Output) -> Result<(), Fail
         }
     }
     output.verbatim(&findings, "")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_device_without_an_ip_address_takes_its_hosts() {
+        let is_untied = |backend: &str| {
+            let (device, address) = (Some("device0".into()), [127, 0, 0, 1].into());
+            Offer { backend: backend.into(), device, address }.is_untied()
+        };
+        assert!(["efa", "cxi", "psm3", "opx", "from_the_future"].into_iter().all(is_untied));
+        assert!(!["verbs", "verbs:rdm", "tcp", "tcp:rdm"].into_iter().any(is_untied));
+    }
 }

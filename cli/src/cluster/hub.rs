@@ -142,8 +142,7 @@ impl Hub {
         for (member, found) in self.members.iter_mut().zip(&mut findings) {
             let Some(Ok(found)) = found else { continue };
             member.host.software = std::mem::take(&mut found.software);
-            let untied =
-                member.host.software.backends.iter_mut().filter(|offer| offer.device.is_none());
+            let untied = member.host.software.backends.iter_mut().filter(|offer| offer.is_untied());
             untied.for_each(|offer| {
                 offer.address = member.address.or(own_address).unwrap_or(offer.address)
             });
@@ -278,7 +277,7 @@ impl Hub {
         let Some((peer, offer)) = peer.as_ref().zip(host.offer(provider)) else {
             return never_started(format!("{host} has no {provider}"), deliver);
         };
-        let device = Some(offer.address).filter(|ip| offer.device.is_none() && !ip.is_loopback());
+        let device = Some(offer.address).filter(|ip| offer.is_untied() && !ip.is_loopback());
         peer.start(Assignment { task, providers: vec![provider.into()], device }, deliver)
     }
 

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::wire::MAX_LINE;
 use super::{Deliver, lock};
-use crate::backend::BackendArgs;
+use crate::backend::{BackendArgs, has_ip_addresses};
 use crate::lines::Lines;
 use crate::{bench, output};
 
@@ -102,7 +102,9 @@ impl Assignment {
     fn command(&self, backend: &BackendArgs) -> Command {
         let mut command = backend.this_program();
         command.args(self.providers.iter().map(|provider| format!("--backend={provider}")));
-        command.args(self.device.map(|address| format!("--device={address}")));
+        let is_device = self.providers.iter().all(|provider| has_ip_addresses(provider));
+        let flag = if is_device { "device" } else { "local-ip" };
+        command.args(self.device.map(|address| format!("--{flag}={address}")));
         command.args(["--json", "--end-with-parent"]);
         match &self.task {
             Task::DescribeHost => command.arg("describe-host"),
