@@ -8,11 +8,9 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use evfab_api::{SetupError, Transport, TransportOptions};
-use evfab_libfabric::{KnownProvider, LibfabricTransport, Library, Options, TrafficClass};
+use evfab_cluster::{Failure, stderr};
+use evfab_libfabric::{LibfabricTransport, Library, Options, TrafficClass};
 use evfab_sim::Profile;
-
-use crate::failure::Failure;
-use crate::output;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Backend {
@@ -67,11 +65,6 @@ pub(crate) struct BackendArgs {
     /// On verbs, how long a sender waits for a receiver that is not ready, such as 10us or 5ms
     #[arg(long, global = true, value_name = "TIME", value_parser = rnr_delay)]
     rnr_delay: Option<Duration>,
-}
-
-/// False for a provider that evfab does not know.
-pub(crate) fn has_ip_addresses(provider: &str) -> bool {
-    KnownProvider::named(provider).is_some_and(KnownProvider::has_ip_addresses)
 }
 
 fn rnr_delay(text: &str) -> Result<Duration, String> {
@@ -146,7 +139,7 @@ impl BackendArgs {
         let provider = self.provider()?;
         let transport = tune(self.fabric_options(provider)?).open()?;
         if provider.is_none() {
-            output::note(format_args!("using {}", transport.info()));
+            stderr::note(format_args!("using {}", transport.info()));
         }
         Ok(transport)
     }

@@ -4,13 +4,11 @@ use std::collections::VecDeque;
 
 use evfab_api::prelude::*;
 use evfab_api::{AcceptOptions, Address, Buffer, ErrorKind, EventKind, Request, TransportOptions};
+use evfab_cluster::{Failure, Interrupt, network, stderr};
 use slab::Slab;
 
 use crate::backend::BackendArgs;
-use crate::failure::Failure;
-use crate::interrupt::Interrupt;
-use crate::network;
-use crate::output::{self, Output};
+use crate::output::Output;
 
 pub(crate) const MAX_MESSAGE: usize = 1 << 20;
 /// Each client has its own, so that one that reads no answers holds up nobody else.
@@ -18,9 +16,9 @@ const BUFFERS: usize = 2;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// Where to listen: `host:port`, `ip:port` or `[v6]:port`. Port 0 picks a free one
-    #[arg(long, value_name = "ADDR")]
-    listen: Address,
+    /// Where to serve: `host:port`, `ip:port` or `[v6]:port`. Port 0 picks a free one
+    #[arg(long, alias = "listen", value_name = "ADDR")]
+    serve: Address,
 }
 
 struct Client<C> {
@@ -84,12 +82,8 @@ pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<
     let transport =
         backend.open_fabric(TransportOptions::new().receive_depth(BUFFERS).in_flight(1 << 18))?;
     let interrupt = Interrupt::watch(transport.waker())?;
-    let acceptor = transport.listen(&args.listen, 0)?;
-    let address = acceptor.local_addr();
-    output.result(
-        &serde_json::json!({ "listening": address }),
-        format_args!("listening on {address}"),
-    )?;
+    let acceptor = transport.listen(&args.serve, 0)?;
+    output.listening(acceptor.local_addr())?;
 
     // Channels that are closing still count against the transport's limit.
     let most = network::most_connections().min(transport.info().limits.channels * 3 / 4);
@@ -103,7 +97,7 @@ pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<
             let key = event.context as usize;
             match event.kind {
                 EventKind::Request(request) => {
-                    clients.admit(&transport, &acceptor, request).unwrap_or_else(output::note);
+                    clients.admit(&transport, &acceptor, request).unwrap_or_else(stderr::note);
                 }
                 EventKind::AcceptorFailed(error) => return Err(error.into()),
                 EventKind::Received(done) if done.result.is_ok() => {
@@ -122,7 +116,7 @@ pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<
                         .err()
                         .filter(|error| error.kind() != ErrorKind::PeerClosed)
                         .into_iter()
-                        .for_each(output::note);
+                        .for_each(stderr::note);
                 }
                 _ => {}
             }

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::failure::Failure;
+use evfab_cluster::Failure;
 
 pub(crate) fn cannot_write(path: &Path, error: io::Error) -> Failure {
     Failure::Usage(format!("cannot write {path:?}: {error}"))

@@ -2,30 +2,28 @@
 
 mod backend;
 mod bench;
-mod cluster;
 mod conformance;
 mod doctor;
 mod echo;
 mod events;
-mod failure;
 mod files;
-mod interrupt;
-mod lines;
 mod log;
-mod network;
 mod output;
 mod ping;
+mod program;
+mod ranks;
 mod torture;
 mod values;
-mod watchdog;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
+use evfab_api::TransportOptions;
+use evfab_cluster::{Failure, stderr};
+use evfab_conformance::across_hosts;
 use rustix::process::{Signal, set_parent_process_death_signal};
 
 use crate::backend::BackendArgs;
-use crate::failure::Failure;
 use crate::output::Output;
 
 /// Tests, diagnoses and measures RDMA fabrics, and runs event builders on them.
@@ -80,7 +78,7 @@ fn run(cli: &Cli) -> Result<(), Failure> {
     if cli.end_with_parent {
         set_parent_process_death_signal(Some(Signal::KILL)).map_err(Failure::run)?;
     } else {
-        log::relay()?;
+        stderr::relay()?;
     }
     match &cli.command {
         Command::Conformance(args) => conformance::run(args, backend, output),
@@ -91,15 +89,34 @@ fn run(cli: &Cli) -> Result<(), Failure> {
         Command::Events(args) => events::run(args, backend, output),
         Command::Torture(args) => torture::run(args, backend, output),
         Command::ConformanceSide => conformance::serve(backend),
-        Command::DescribeHost => cluster::describe(backend, output),
-        Command::ProbeLink => conformance::probe_link(backend, output),
+        Command::DescribeHost => program::describe_host(backend, output),
+        Command::ProbeLink => across_hosts::probe(&backend.open_fabric(TransportOptions::new())?),
     }
+}
+
+/// clap's errors name an option by its main spelling. So an older one becomes that if it was typed.
+fn parse() -> Cli {
+    let is_typed = |old: &&str| {
+        std::env::args_os()
+            .any(|word| word.to_string_lossy().split('=').next() == Some(&format!("--{old}")))
+    };
+    let older = ["listen", "connect", "timeout", "liveness", "deadline", "patience"];
+    let typed: Vec<_> = older.into_iter().filter(is_typed).collect();
+    let respell = |option: Arg| match typed
+        .iter()
+        .find(|old| option.get_all_aliases().is_some_and(|all| all.contains(old)))
+    {
+        Some(old) => option.alias(None).long(old),
+        None => option,
+    };
+    let matches = Cli::command().mut_subcommands(|command| command.mut_args(respell)).get_matches();
+    Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
 }
 
 fn main() -> ExitCode {
     log::trace();
-    ExitCode::from(run(&Cli::parse()).map_or_else(Failure::report, |()| {
-        log::flush();
+    ExitCode::from(run(&parse()).map_or_else(Failure::report, |()| {
+        stderr::flush();
         0
     }))
 }

@@ -1,18 +1,16 @@
 //! `evfab ping`
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use evfab_api::aio::{AsyncChannel, AsyncTransport};
-use evfab_api::prelude::*;
-use evfab_api::{Address, Buffer, ConnectOptions, Pool, TransportOptions};
+use evfab_api::{Address, ConnectOptions, Transport, TransportOptions};
+use evfab_cluster::{Failure, Watchdog};
+use evfab_conformance::measure::{ChannelOpener, Pattern, PingPong, Workload};
 use serde::Serialize;
 
 use crate::backend::BackendArgs;
 use crate::echo::MAX_MESSAGE;
-use crate::failure::Failure;
 use crate::output::Output;
 use crate::values;
-use crate::watchdog::Watchdog;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -25,8 +23,8 @@ pub(crate) struct Args {
     /// How many round trips
     #[arg(long, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u64).range(1..))]
     count: u64,
-    /// Seconds to wait for the connection, and for each answer
-    #[arg(long, value_name = "S", default_value = "5", value_parser = values::time_limit)]
+    /// How long to wait for the connection, and for each answer
+    #[arg(long = "peer-timeout", alias = "timeout", value_name = "S", default_value = "5", value_parser = values::time_limit)]
     timeout: Duration,
     /// Keep trying to connect until the timeout, for a server that may not be up yet
     #[arg(long)]
@@ -64,57 +62,28 @@ impl Tally {
     }
 }
 
-async fn question(pool: &Pool, number: u64, size: usize) -> Buffer {
-    let mut buffer = pool.acquire().await;
-    buffer.set_len(size);
-    for (place, byte) in (number * 7..).zip(buffer.iter_mut()) {
-        *byte = (place % 251) as u8;
-    }
-    buffer
-}
-
-async fn round_trip<T: Transport>(
-    channel: &AsyncChannel<T>,
-    question: Buffer,
-    tally: &mut Tally,
-) -> Result<(Buffer, Buffer), Failure> {
-    tally.sent += 1;
-    Ok((channel.send(question).await?, channel.receive().await?))
-}
-
-async fn ping<T: Transport>(
-    transport: &AsyncTransport<T>,
+fn ping(
+    transport: &impl Transport,
     args: &Args,
     tally: &mut Tally,
     watchdog: &Watchdog,
 ) -> Result<(), Failure> {
-    // One byte more than is sent, so that an answer that is too long shows as that.
-    let pool = transport.transport().pool(2, args.size + 1)?;
     let options = ConnectOptions::new().timeout(args.timeout);
     let options = if args.retry { options.retry(Duration::from_millis(200)) } else { options };
-    let channel = transport.connect(&args.address, &options).await.map_err(Failure::run)?;
+    let channel =
+        ChannelOpener::new(transport).connect(&args.address, &options).map_err(Failure::run)?;
+    let workload = Workload::new(Pattern::PingPong, args.size, Duration::ZERO, args.timeout);
+    let workload = workload.sleeping().checking_bytes();
+    let mut ping_pong = PingPong::new(transport, &channel, &workload)?;
     for number in 1..=args.count {
+        let failed = |why| Failure::Run(format!("message {number} to {}: {why}", args.address));
         watchdog.reset();
-        let question = question(&pool, number, args.size).await;
-        channel.post_receive(pool.acquire().await)?;
-        let began = transport.transport().now();
-        let answered = transport.timeout(args.timeout, round_trip(&channel, question, tally)).await;
-        let silence = |_| {
-            Failure::Run(format!(
-                "{} did not answer message {number} within {:?}",
-                args.address, args.timeout
-            ))
-        };
-        let (question, answer) = answered.map_err(silence)??;
-        let round_trip = transport.transport().now() - began;
-        if *question != *answer {
-            let at =
-                question.iter().zip(answer.iter()).take_while(|(sent, got)| sent == got).count();
-            let (address, len) = (&args.address, answer.len());
-            return Err(Failure::Run(format!(
-                "answer {number} from {address} has {len} bytes, and differs from byte {at}"
-            )));
-        }
+        ping_pong.change_bytes();
+        let began = Instant::now();
+        tally.sent += 1;
+        ping_pong.send().and_then(|()| Ok(ping_pong.receive()??)).map_err(failed)?;
+        let round_trip = began.elapsed();
+        ping_pong.check().map_err(failed)?;
         tally.record(round_trip);
     }
     Ok(())
@@ -132,12 +101,11 @@ pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<
             "port 0 cannot be connected to; use the port that echo printed",
         ));
     }
-    let transport = AsyncTransport::new(backend.open_fabric(TransportOptions::new())?);
-    transport.set_spin(Duration::from_micros(200));
+    let transport = backend.open_fabric(TransportOptions::new())?;
     let mut tally = Tally::default();
     let watchdog = Watchdog::start()?;
     watchdog.arm(args.timeout, &args.address.to_string());
-    let outcome = transport.block_on(ping(&transport, args, &mut tally, &watchdog));
+    let outcome = ping(&transport, args, &mut tally, &watchdog);
     drop((transport, watchdog));
     tally.error = outcome.as_ref().err().map(Failure::to_string);
     output.result(&tally, tally.text()).and(outcome)

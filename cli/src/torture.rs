@@ -6,13 +6,12 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::task::Waker;
 
+use evfab_cluster::{Failure, Interrupt, stderr};
 use evfab_sim::{Campaign, FaultKind, Plan, Run, Summary, parse_seeds, torture};
 use serde::Serialize;
 
 use crate::backend::{Backend, BackendArgs};
-use crate::failure::Failure;
-use crate::interrupt::Interrupt;
-use crate::output::{self, Output};
+use crate::output::Output;
 use crate::{files, log};
 
 /// Failures that are shrunk and shown in full, and those whose seeds are listed.
@@ -127,7 +126,7 @@ pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<
         if run.failure().is_some() && failed_seeds.len() < MAX_LISTED {
             failed_seeds.extend(run.plan().seed());
             if summary.failures <= MAX_SHOWN {
-                progress.suspend(|| output::note(explain(&campaign, &run)));
+                progress.suspend(|| stderr::note(explain(&campaign, &run)));
             }
         }
         progress.inc(1);

@@ -6,12 +6,13 @@ pub(crate) const A_YEAR: Duration = Duration::from_secs(365 * 86_400);
 /// No connection is made in less, not even in the simulator.
 const SHORTEST_LIMIT: Duration = Duration::from_micros(100);
 
-/// A positive number of seconds, such as `0.5`.
+/// A positive number of seconds, such as `0.5`, or a time with its unit, such as `500ms`.
 pub(crate) fn seconds(text: &str) -> Result<Duration, String> {
     let time =
         text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    time.filter(|time| !time.is_zero() && *time <= A_YEAR)
-        .ok_or_else(|| "give seconds: above 0, and a year at most".into())
+    time.or_else(|| humantime::parse_duration(text.trim()).ok())
+        .filter(|time| !time.is_zero() && *time <= A_YEAR)
+        .ok_or_else(|| "give seconds, or a time such as 500ms: above 0, and a year at most".into())
 }
 
 /// Seconds that a peer has for an answer.
@@ -24,11 +25,6 @@ pub(crate) fn positive(text: &str) -> Result<f64, String> {
     let number =
         text.trim().parse().ok().filter(|number: &f64| *number > 0.0 && number.is_finite());
     number.ok_or_else(|| "give a number above 0".into())
-}
-
-/// A value as one word of a shell's command.
-pub(crate) fn shell_word(text: &str) -> String {
-    shlex::try_quote(&text.replace('\0', "")).unwrap_or_default().into()
 }
 
 /// A number of bytes, such as `64`, `128K` or `1MiB`.
@@ -68,7 +64,10 @@ mod tests {
 
     #[test]
     fn seconds_are_positive_and_finite() {
-        assert_eq!(seconds("0.25"), Ok(Duration::from_millis(250)));
+        assert_eq!(
+            ["0.25", "250ms", "250 ms"].map(seconds).to_vec(),
+            vec![Ok(Duration::from_millis(250)); 3]
+        );
         assert!(
             ["0", "-1", "nan", "inf", "1e30", "1e-12", "x"].map(seconds).iter().all(Result::is_err)
         );

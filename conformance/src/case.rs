@@ -1,15 +1,17 @@
+//! One case: its two sides, and what it needs.
+
 use std::fmt;
-use std::pin::Pin;
 use std::time::Duration;
 
 use evfab_api::{Capabilities, TransportOptions};
 
-use crate::side::{Role, Side};
+use crate::Role;
+use crate::side::Side;
+use crate::stage::LocalFuture;
 use crate::verdict::Verdict;
 
 const DEADLINE: Duration = Duration::from_secs(30);
 
-pub(crate) type LocalFuture<'a, T> = Pin<Box<dyn Future<Output = T> + 'a>>;
 type Body = Box<dyn for<'a> Fn(&'a mut Side) -> LocalFuture<'a, Verdict> + Send + Sync>;
 
 /// One check of one line of the contract.

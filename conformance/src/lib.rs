@@ -16,21 +16,29 @@
 //! ```
 //!
 //! [`with_cases!`] makes one test of each case instead.
+//!
+//! [`across_hosts`] checks every pair of hosts of a cluster, with the loops in [`measure`].
+//! [`report`] writes the results as JSON, JUnit XML, HTML or text.
 #![forbid(unsafe_code)]
 
 #[macro_use]
 mod verdict;
 
+pub mod across_hosts;
 mod case;
 mod cases;
+mod figures;
 mod harness;
 mod kit;
-mod report;
+pub mod measure;
+pub mod report;
+mod results;
 mod side;
 mod skips;
+mod stage;
 
 pub use case::Case;
 pub use cases::{case, cases};
 pub use harness::{Harness, HarnessError, serve};
-pub use report::{CaseResult, Run, Status};
+pub use results::{CaseResult, Run, Status};
 pub use side::{Role, Subject};

@@ -17,7 +17,7 @@ use evfab_api::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::harness::{Note, Stage};
+use crate::stage::{Note, Stage};
 use crate::verdict::{Failure, Verdict};
 
 /// Polls in a row after which the other side of a simulated case gets a turn.

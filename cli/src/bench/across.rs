@@ -2,68 +2,17 @@
 
 use std::fmt;
 use std::net::SocketAddr;
-use std::time::Duration;
 
-use clap::ValueEnum;
+use evfab_cluster::pairing::{Pair, cover, in_parallel};
+use evfab_cluster::{Coordinator, Failure, Membership, ProcessPair, Task};
+use evfab_conformance::measure::Measurement;
 use serde::{Deserialize, Serialize};
 
-use super::{Api, Args, Kind, Measurement, Plan};
+use super::Args;
+use super::plan::{Announcement, Plan};
 use crate::backend::BackendArgs;
-use crate::cluster::pairing::{Pair, cover, in_parallel};
-use crate::cluster::{Duet, Hub, Job, Seat, Task};
-use crate::failure::Failure;
 use crate::output::Output;
-
-/// One side of one pair's run.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Part {
-    kind: Kind,
-    api: Api,
-    size: usize,
-    duration: Duration,
-    cpu: Option<usize>,
-    address: SocketAddr,
-    listens: bool,
-    patience: Option<Duration>,
-}
-
-fn name(value: impl ValueEnum) -> String {
-    value.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
-}
-
-impl Part {
-    pub(super) fn new(
-        plan: &Plan,
-        api: Api,
-        cpu: Option<usize>,
-        address: SocketAddr,
-        listens: bool,
-    ) -> Self {
-        let Plan { kind, size, duration, patience } = *plan;
-        Self { kind, api, size, duration, cpu, address, listens, patience: Some(patience) }
-    }
-
-    pub(crate) fn arguments(&self) -> Vec<String> {
-        let Self { size, address, .. } = self;
-        let line = format!(
-            "bench {} --api={} --size={size} --seconds={} --{}={address}",
-            name(self.kind),
-            name(self.api),
-            self.duration.as_secs_f64(),
-            if self.listens { "listen" } else { "connect" }
-        );
-        line.split(' ')
-            .map(String::from)
-            .chain(self.cpu.map(|cpu| format!("--cpu={cpu}")))
-            .chain(self.patience.map(|time| format!("--timeout={}", time.as_secs_f64())))
-            .collect()
-    }
-}
-
-#[derive(Deserialize)]
-pub(super) struct Announcement {
-    pub(super) listening: SocketAddr,
-}
+use crate::program::{Api, spelling};
 
 #[derive(Serialize, Deserialize)]
 struct PairReport {
@@ -104,45 +53,25 @@ impl fmt::Display for Report {
     }
 }
 
-fn combine(one: Measurement, other: Measurement) -> Measurement {
-    use Measurement::{Latency, Throughput};
-    match (one, other) {
-        (Latency { half_rtt_us: ours, .. }, Latency { half_rtt_us: theirs, .. })
-            if theirs > ours =>
-        {
-            other
-        }
-        (
-            Throughput { messages, msgs_per_s, gbit_per_s },
-            Throughput { messages: a, msgs_per_s: b, gbit_per_s: c },
-        ) => Throughput {
-            messages: messages + a,
-            msgs_per_s: msgs_per_s + b,
-            gbit_per_s: gbit_per_s + c,
-        },
-        _ => one,
-    }
-}
-
 fn measure(
-    hub: &Hub,
+    coordinator: &Coordinator,
     provider: &str,
     ranks: Pair,
     args: &Args,
     plan: &Plan,
 ) -> Result<Measurement, String> {
-    let part =
-        |address, listens| Task::Bench(Part::new(plan, args.api, args.cpu, address, listens));
-    let mut duet = Duet::new(hub, provider, ranks, 2 * plan.duration + 3 * plan.patience);
-    let ip = hub.address(ranks[1], provider).ok_or("the serving rank has no address")?;
-    duet.start(1, part(SocketAddr::new(ip, 0), true));
-    let Announcement { listening } = duet.hear(1)?;
-    duet.start(0, part(listening, false));
-    duet.hear(0)
+    let task = |address, serves| Task::new(plan.task(args.api, args.cpu, address, serves));
+    let mut sides =
+        ProcessPair::new(coordinator, provider, ranks, 2 * plan.duration + 3 * plan.patience);
+    let ip = coordinator.address(ranks[1], provider).ok_or("the serving rank has no address")?;
+    sides.start(1, task(SocketAddr::new(ip, 0), true));
+    let Announcement { listening } = sides.receive(1)?;
+    sides.start(0, task(listening, false));
+    sides.receive(0)
 }
 
-fn lead(hub: &Hub, args: &Args, plan: &Plan) -> (Report, Result<(), Failure>) {
-    let provider = hub.providers.first().map_or("", String::as_str);
+fn lead(coordinator: &Coordinator, args: &Args, plan: &Plan) -> (Report, Result<(), Failure>) {
+    let provider = coordinator.providers.first().map_or("", String::as_str);
     let mut report = Report {
         backend: provider.into(),
         api: args.api,
@@ -150,21 +79,22 @@ fn lead(hub: &Hub, args: &Args, plan: &Plan) -> (Report, Result<(), Failure>) {
         overall: None,
         pairs: Vec::new(),
     };
-    let able = hub.ranks_with(provider);
+    let able = coordinator.ranks_with(provider);
     let mut uncovered = able.clone();
     // With an odd number of ranks, the last has a round of its own.
     while let pairs @ [_, ..] =
-        &cover(&uncovered, &able, |pair| Some(u8::from(!hub.share_a_host(pair))))[..]
+        &cover(&uncovered, &able, |pair| Some(u8::from(!coordinator.share_a_host(pair))))[..]
     {
-        let results = in_parallel(pairs, |ranks| measure(hub, provider, ranks, args, plan));
-        let round = results.iter().flatten().copied().reduce(combine);
+        let results = in_parallel(pairs, |ranks| measure(coordinator, provider, ranks, args, plan));
+        let round = results.iter().flatten().copied().reduce(Measurement::combine);
         report.overall = match (report.overall, round) {
-            (Some(worst @ Measurement::Latency { .. }), Some(round)) => Some(combine(worst, round)),
+            (Some(worst @ Measurement::Latency { .. }), Some(round)) => Some(worst.combine(round)),
             (earlier, round) => earlier.or(round),
         };
         for (&ranks, result) in pairs.iter().zip(results) {
             uncovered.retain(|rank| !ranks.contains(rank));
-            let (hosts, error) = (ranks.map(|rank| hub.host(rank).name), result.clone().err());
+            let (hosts, error) =
+                (ranks.map(|rank| coordinator.host(rank).name), result.clone().err());
             report.pairs.push(PairReport { ranks, hosts, measurement: result.ok(), error });
         }
     }
@@ -175,18 +105,21 @@ fn lead(hub: &Hub, args: &Args, plan: &Plan) -> (Report, Result<(), Failure>) {
                 error.as_ref()?
             )))
         });
-    (report, hub.check_ranks().and(failure.map_or(Ok(()), Err)))
+    (report, coordinator.check_ranks().and(failure.map_or(Ok(()), Err)))
 }
 
 pub(super) fn run(
-    seat: &Seat,
+    membership: &Membership,
     args: &Args,
     plan: &Plan,
     backend: &BackendArgs,
     output: Output,
 ) -> Result<(), Failure> {
     backend.provider()?;
-    let job =
-        Job { command: &format!("bench {}", name(args.kind)), stops_together: false, backend };
-    job.run(seat, |hub| Ok(lead(hub, args, plan)), |report| output.result(report, report))
+    let job = backend.job(&format!("bench {}", spelling(args.kind)))?;
+    job.run(
+        membership,
+        |coordinator| Ok(lead(coordinator, args, plan)),
+        |report| output.result(report, report),
+    )
 }

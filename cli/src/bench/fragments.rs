@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 
 use bytes::Buf;
 use evfab_api::{Event, Transport};
+use evfab_cluster::Failure;
+use evfab_conformance::measure::Measurement;
 use evfab_event_builder::link::{Delivery, Link, LinkMemory, LinkOptions, LinkState, SendError};
 
-use super::{Measurement, Plan};
-use crate::failure::Failure;
+use super::plan::Plan;
 
 const BATCH_SIZE: usize = 128 << 10;
 /// Pushes between two looks at the clock.

@@ -4,15 +4,16 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use evfab_api::TransportInfo;
+use evfab_cluster::Failure;
+use evfab_cluster::process::{ProcessEvent, Supervisor};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use super::across::Announcement;
-use super::{Api, Part, Plan};
+use super::plan::{Announcement, Plan};
 use crate::backend::BackendArgs;
-use crate::cluster::{Assignment, Heard, Supervisor, TIME_FOR_SECOND_OPINION, Task};
-use crate::failure::Failure;
+use crate::program::Api;
 
 const TIME_TO_LEAVE: Duration = Duration::from_secs(2);
+const TIME_TO_EXPLAIN: Duration = Duration::from_millis(300);
 
 pub(super) fn allowed_cpus() -> impl DoubleEndedIterator<Item = usize> {
     let allowed = sched_getaffinity(None).unwrap_or_default();
@@ -36,13 +37,13 @@ pub(super) fn check_cpu(cpu: usize) -> Result<(), Failure> {
     sched_setaffinity(None, &allowed).map_err(Failure::run)
 }
 
-pub(super) struct Peer {
+pub(super) struct Server {
     process: Supervisor,
     pub(super) address: SocketAddr,
     pub(super) title: String,
 }
 
-impl Peer {
+impl Server {
     pub(super) fn start(
         backend: &BackendArgs,
         info: &TransportInfo,
@@ -50,22 +51,18 @@ impl Peer {
         api: Api,
     ) -> Result<Self, Failure> {
         let at = SocketAddr::new(info.local_ip, 0);
-        let task = Task::Bench(Part::new(plan, api, allowed_cpus().next_back(), at, true));
-        let assignment = Assignment { task, providers: vec![info.backend.clone()], device: None };
-        let (mut process, mut title) = (Supervisor::new(), "the serving side".to_owned());
-        process.start(0, |deliver| {
-            let (started, id) = assignment.start_here(backend, deliver);
-            title.extend(id.map(|id| format!(" (process {id})")));
-            started
-        });
+        let (task, mut process) =
+            (plan.task(api, allowed_cpus().next_back(), at, true), Supervisor::new());
+        process.spawn(0, backend.own_task(&info.backend, task));
+        let title = process.title(0, "the serving side");
         let problem = loop {
-            match process.hear_within(plan.patience) {
-                Some((_, Heard::Line(line))) => {
+            match process.next_within(plan.patience) {
+                Some((_, ProcessEvent::Line(line))) => {
                     if let Ok(Announcement { listening }) = serde_json::from_str(&line) {
                         return Ok(Self { process, address: listening, title });
                     }
                 }
-                Some((_, Heard::Ended(exit))) => break format!("did not start: {exit}"),
+                Some((_, ProcessEvent::Ended(exit))) => break format!("did not start: {exit}"),
                 None => break format!("did not answer within {:?} of its start", plan.patience),
             }
         };
@@ -75,9 +72,11 @@ impl Peer {
     /// Adds its own account to a failure. It leaves by itself once its channel has closed. Killed,
     /// it would leave its shm file.
     pub(super) fn finish<T>(mut self, outcome: Result<T, Failure>) -> Result<T, Failure> {
-        let patience = if outcome.is_ok() { TIME_TO_LEAVE } else { TIME_FOR_SECOND_OPINION };
-        match (outcome, self.process.hear_within(patience)) {
-            (Err(Failure::Run(ours)), Some((_, Heard::Ended(exit)))) if exit.code != Some(0) => {
+        let patience = if outcome.is_ok() { TIME_TO_LEAVE } else { TIME_TO_EXPLAIN };
+        match (outcome, self.process.next_within(patience)) {
+            (Err(Failure::Run(ours)), Some((_, ProcessEvent::Ended(exit))))
+                if exit.code != Some(0) =>
+            {
                 Err(Failure::Run(format!("{ours}; the serving side: {exit}")))
             }
             (outcome, _) => outcome,

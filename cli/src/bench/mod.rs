@@ -1,33 +1,29 @@
 //! `evfab bench`: one side drives and reports, and the other serves. Both poll without sleeping.
 
 mod across;
-mod awaited;
 mod fragments;
 mod local;
-mod pingpong;
 mod plan;
-mod polled;
 mod side;
-mod stream;
-mod trips;
 
-use std::hint::black_box;
 use std::time::Duration;
 
-use evfab_api::prelude::*;
-use evfab_api::{Address, erase};
+use evfab_api::{Address, Transport};
+use evfab_cluster::{Failure, Watchdog};
+use evfab_conformance::measure::Measurement;
 use evfab_libfabric::Options;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-pub(crate) use self::across::Part;
-use self::plan::{Api, Kind, Plan};
+use self::plan::Plan;
 use self::side::Side;
 use crate::backend::BackendArgs;
-use crate::cluster::{PairArgs, RankArgs, Seat, TIME_FOR_A_PERSON};
-use crate::failure::Failure;
 use crate::output::Output;
+use crate::program::{Api, Kind};
+use crate::ranks::{PairArgs, RankArgs};
 use crate::values;
-use crate::watchdog::Watchdog;
+
+/// For a person to start the driving side.
+const START_TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -39,53 +35,23 @@ pub(crate) struct Args {
     /// How long to measure
     #[arg(long, value_name = "S", default_value = "2", value_parser = values::seconds)]
     seconds: Duration,
-    /// Seconds to wait for the connection, and for any sign of life from the other side
-    #[arg(long, value_name = "S", default_value = "30", value_parser = values::time_limit)]
-    timeout: Duration,
+    /// How long to wait for the connection, and for any sign of life from the other side
+    #[arg(long, alias = "timeout", value_name = "S", default_value = "30", value_parser = values::time_limit)]
+    peer_timeout: Duration,
     /// How this side calls evfab
     #[arg(long, value_name = "API", default_value = "poll")]
     api: Api,
     /// For two hosts: serve one run at this address. The other host's options decide the run
-    #[arg(long, value_name = "ADDR", conflicts_with_all = ["connect", "rank", "ranks"])]
-    listen: Option<Address>,
+    #[arg(long, alias = "listen", value_name = "ADDR", conflicts_with_all = ["drive", "rank", "ranks"])]
+    serve: Option<Address>,
     /// For two hosts: drive the run against this address
-    #[arg(long, value_name = "ADDR", conflicts_with_all = ["rank", "ranks"])]
-    connect: Option<Address>,
+    #[arg(long, alias = "connect", value_name = "ADDR", conflicts_with_all = ["rank", "ranks"])]
+    drive: Option<Address>,
     /// Pin this side to this CPU [default on one host: the first and the last CPU allowed]
     #[arg(long, value_name = "N")]
     cpu: Option<usize>,
     #[command(flatten)]
     ranks: RankArgs,
-}
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-#[serde(untagged)]
-enum Measurement {
-    /// All times are half a round trip.
-    Latency { round_trips: u64, half_rtt_us: f64, p50_us: f64, p99_us: f64, p999_us: f64 },
-    /// Counted at the receiver.
-    Throughput { messages: u64, msgs_per_s: f64, gbit_per_s: f64 },
-}
-
-impl Measurement {
-    fn throughput(messages: u64, size: usize, time: Duration) -> Self {
-        let msgs_per_s = messages as f64 / time.as_secs_f64().max(1e-9);
-        Self::Throughput { messages, msgs_per_s, gbit_per_s: msgs_per_s * size as f64 * 8e-9 }
-    }
-}
-
-impl std::fmt::Display for Measurement {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Latency { half_rtt_us, p50_us, p99_us, p999_us, .. } => write!(
-                f,
-                "half a round trip takes {half_rtt_us:.2} µs (p50 {p50_us:.2}, p99 {p99_us:.2}, p99.9 {p999_us:.2})"
-            ),
-            Self::Throughput { msgs_per_s, gbit_per_s, .. } => {
-                write!(f, "{msgs_per_s:.0} messages a second, {gbit_per_s:.2} Gb/s")
-            }
-        }
-    }
 }
 
 #[derive(Serialize)]
@@ -97,77 +63,50 @@ struct Report<'a> {
     measurement: &'a Measurement,
 }
 
-fn serve(
-    api: Api,
-    transport: impl Transport,
-    address: &Address,
-    side: Side<'_>,
-) -> Result<(), Failure> {
-    match api {
-        Api::Poll => polled::serve(&{ transport }, address, &side),
-        // The compiler must not see through the box, as it could not with a choice at run time.
-        Api::Erased => polled::serve(&black_box(erase(transport)), address, &side),
-        Api::Async => awaited::serve(transport, address, &side),
-    }
-}
-
-fn drive(
-    api: Api,
-    transport: impl Transport,
-    address: &Address,
-    peer: &str,
-    side: Side<'_>,
-) -> Result<Measurement, Failure> {
-    match api {
-        Api::Poll => polled::drive(&{ transport }, address, peer, &side),
-        Api::Erased => polled::drive(&black_box(erase(transport)), address, peer, &side),
-        Api::Async => awaited::drive(transport, address, peer, &side),
-    }
-}
-
 impl Args {
     fn plan(&self) -> Result<Plan, Failure> {
         if (self.kind, self.api) == (Kind::Fragments, Api::Async) {
-            return Err(Failure::usage(awaited::NO_LINKS));
+            return Err(Failure::usage(side::NO_LINKS));
         }
-        if self.connect.as_ref().is_some_and(|address| address.port() == 0) {
+        if self.drive.as_ref().is_some_and(|address| address.port() == 0) {
             return Err(Failure::usage(
                 "port 0 cannot be connected to; use the port that the serving side printed",
             ));
         }
         self.cpu.map_or(Ok(()), local::check_cpu)?;
-        Plan::new(self.kind, self.size, self.seconds, self.timeout).map_err(Failure::Usage)
+        Plan::new(self.kind, self.size, self.seconds, self.peer_timeout).map_err(Failure::Usage)
     }
 }
 
 pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<(), Failure> {
     let plan = args.plan()?;
-    let is_local = args.listen.is_none() && args.connect.is_none();
-    if is_local && let Some(seat) = Seat::find(&args.ranks, &PairArgs::default())? {
-        return across::run(&seat, args, &plan, backend, output);
+    let is_local = args.serve.is_none() && args.drive.is_none();
+    if is_local && let Some(membership) = args.ranks.membership(&PairArgs::default())? {
+        return across::run(&membership, args, &plan, backend, output);
     }
     let transport = backend.open_tuned(Options::for_busy_polling)?;
     let info = transport.info().clone();
     let side = Side {
         plan: &plan,
+        api: args.api,
         limits: info.limits,
-        start_timeout: args.ranks.start_timeout.unwrap_or(TIME_FOR_A_PERSON),
+        start_timeout: args.ranks.start_timeout.unwrap_or(START_TIMEOUT),
         watchdog: Watchdog::start()?,
         output,
     };
-    if let Some(address) = &args.listen {
+    if let Some(address) = &args.serve {
         args.cpu.map_or(Ok(()), local::pin)?;
-        return serve(args.api, transport, address, side);
+        return side.serve(transport, address);
     }
     plan.check_against(&info.limits).map_err(Failure::Usage)?;
-    let measurement = if let Some(address) = &args.connect {
+    let measurement = if let Some(address) = &args.drive {
         args.cpu.map_or(Ok(()), local::pin)?;
-        drive(args.api, transport, address, &format!("the serving side at {address}"), side)?
+        side.drive(transport, address, &format!("the serving side at {address}"))?
     } else {
-        let peer = local::Peer::start(backend, &info, &plan, args.api)?;
+        let server = local::Server::start(backend, &info, &plan, args.api)?;
         args.cpu.or_else(|| local::allowed_cpus().next()).map_or(Ok(()), local::pin)?;
-        let outcome = drive(args.api, transport, &peer.address.into(), &peer.title, side);
-        peer.finish(outcome)?
+        let outcome = side.drive(transport, &server.address.into(), &server.title);
+        server.finish(outcome)?
     };
     let report = Report {
         backend: &info.backend,

@@ -1,13 +1,15 @@
 //! What a run measures. The driving side sends it as connect data.
 
-use std::fmt::Display;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use bytes::{Buf, BufMut};
 use evfab_api::Limits;
-use serde::{Deserialize, Serialize};
+use evfab_api::aio::ConnectError;
+use evfab_conformance::measure::{Pattern, Workload};
+use serde::Deserialize;
 
-use crate::failure::Failure;
+use crate::program::{Api, BenchSide, Kind, OwnTask};
 use crate::values::A_YEAR;
 
 const MAGIC: &[u8] = b"evfb";
@@ -16,28 +18,6 @@ const VERSION: u8 = 1;
 const REFUSAL: &str = "this is evfab bench, protocol";
 const MAX_SIZE: usize = 256 << 20;
 const MAX_FRAGMENT: usize = 1 << 20;
-
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, Serialize, Deserialize)]
-pub(super) enum Kind {
-    /// The latency of round trips
-    Pingpong,
-    /// The throughput of messages in one direction
-    Stream,
-    /// The throughput of small messages that a link batches
-    Fragments,
-}
-
-/// Each side has its own choice, so it is no part of the plan.
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(super) enum Api {
-    /// A loop over the traits, compiled for the backend
-    Poll,
-    /// The same loop over boxed traits
-    Erased,
-    /// Futures
-    Async,
-}
 
 #[derive(Debug, PartialEq)]
 pub(super) struct Plan {
@@ -77,8 +57,25 @@ impl Plan {
         }
     }
 
-    pub(super) fn silence(&self) -> Failure {
-        Failure::Run(format!("it did not answer within {:?}", self.patience))
+    /// `None` for fragments, which go through a link.
+    pub(super) fn workload(&self) -> Option<Workload> {
+        let pattern = match self.kind {
+            Kind::Pingpong => Pattern::PingPong,
+            Kind::Stream => Pattern::Stream,
+            Kind::Fragments => return None,
+        };
+        Some(Workload::new(pattern, self.size, self.duration, self.patience))
+    }
+
+    pub(super) fn task(
+        &self,
+        api: Api,
+        cpu: Option<usize>,
+        address: SocketAddr,
+        serves: bool,
+    ) -> OwnTask {
+        let Self { kind, size, duration, patience } = *self;
+        OwnTask::Bench(BenchSide { kind, api, size, duration, patience, cpu, address, serves })
     }
 
     pub(super) fn to_bytes(&self) -> Vec<u8> {
@@ -110,14 +107,19 @@ impl Plan {
 }
 
 /// Words for a connect that failed, with the reason that the serving side gave, if any.
-pub(super) fn explain_refusal(error: impl Display, reason: &[u8]) -> String {
-    match String::from_utf8_lossy(reason) {
-        said if said.is_empty() => error.to_string(),
-        said if said.starts_with(REFUSAL) => {
-            format!("{error}: {said:?}; this side speaks protocol {VERSION}")
-        }
-        said => format!("{error}: {said:?}"),
+pub(super) fn explain_refusal(failed: &ConnectError) -> String {
+    let is_by_version = failed.data.starts_with(REFUSAL.as_bytes());
+    if is_by_version {
+        format!("{failed}; this side speaks protocol {VERSION}")
+    } else {
+        failed.to_string()
     }
+}
+
+/// The first line of a serving side.
+#[derive(Deserialize)]
+pub(super) struct Announcement {
+    pub(super) listening: SocketAddr,
 }
 
 #[cfg(test)]

@@ -1,16 +1,14 @@
 //! The suite with both sides on this host.
 
 use evfab_api::TransportOptions;
+use evfab_cluster::{Failure, Host, Software, stderr};
+use evfab_conformance::across_hosts::Observer;
+use evfab_conformance::report::Report;
 use evfab_conformance::{Harness, Role, Status, Subject};
 use evfab_sim::{Profile, Simulation};
 
 use super::Plan;
-use super::progress::Progress;
-use super::report::{Report, SuiteRun};
 use crate::backend::{Backend, BackendArgs};
-use crate::cluster::Host;
-use crate::failure::Failure;
-use crate::output;
 
 fn simulated(profile: Profile, seed: u64) -> Harness {
     Harness::simulated(move || {
@@ -26,11 +24,7 @@ fn simulated(profile: Profile, seed: u64) -> Harness {
 /// The two sides in processes of their own.
 pub(crate) fn on_provider(backend: &BackendArgs, provider: &str) -> Harness {
     let (backend, provider) = (backend.clone(), provider.to_owned());
-    Harness::processes(move || {
-        let mut command = backend.child(&provider);
-        command.args(["--end-with-parent", "conformance-side"]);
-        command
-    })
+    Harness::processes(move || backend.child_for(&provider, "conformance-side"))
 }
 
 pub(crate) fn serve(backend: &BackendArgs) -> Result<(), Failure> {
@@ -66,33 +60,40 @@ pub(super) fn run(plan: &Plan<'_>) -> Result<Report, Failure> {
         }
     }
     for chosen in &backends {
-        let mut harness = plan.tune(match chosen {
+        let harness = match chosen {
             Backend::Sim(profile) => simulated(*profile, plan.args.seed),
             Backend::Fabric(provider) => on_provider(plan.backend, provider),
-        });
+        };
+        let mut harness = harness.strict(plan.args.strict).patience(plan.args.patience.into());
         let mut run = harness.begin().map_err(Failure::run)?;
-        let progress = Progress::new(&run.description, "cases", plan.cases.len());
+        plan.begin(&run.description, "cases", plan.cases.len());
         for case in &plan.cases {
-            progress.begin(case.name());
             let mut result = harness.run(case);
             if result.status == Status::Failed {
-                progress.note(format_args!("{}: {} failed", run.backend, result.name));
-                result.rerun = Some(super::rerun::here(plan, chosen, case));
+                plan.note(&format!("{}: {} failed", run.backend, result.name));
+                let command = plan.rerun(&chosen.to_string(), Some(case));
+                result.rerun = Some(match (chosen, plan.args.seed) {
+                    (Backend::Sim(_), seed @ 1..) => format!("{command} --seed {seed}"),
+                    _ => command,
+                });
             }
             run.record(result);
-            progress.advance();
+            plan.advance();
         }
-        report.runs.push(SuiteRun { run, ranks: None, unfinished: None });
+        plan.progress.clear();
+        report.runs.push(run.into());
     }
     match missing.map(|why| format!("no real provider was tested: {why}")) {
         Some(missing) if plan.args.strict => report.problems.push(missing),
         Some(missing) => {
-            output::note(&missing);
+            stderr::note(&missing);
             report.warnings.push(missing);
         }
         None => {}
     }
     let is_real = |backend: &Backend| matches!(backend, Backend::Fabric(_));
-    report.hosts.push(Host::alone(backends.iter().any(is_real).then_some(plan.backend)));
+    let software =
+        if backends.iter().any(is_real) { plan.backend.software() } else { Software::here() };
+    report.hosts.push(Host::here(plan.backend, software));
     Ok(report.conclude())
 }

@@ -1,28 +1,20 @@
 //! `evfab conformance`
 
-mod across;
-mod html;
-mod junit;
-mod links;
 mod local;
-mod outliers;
-mod probe;
 mod progress;
-mod report;
-mod rerun;
-mod text;
 
 use std::path::{Path, PathBuf};
 
-use evfab_conformance::{Case, Harness, cases};
+use evfab_cluster::{Failure, shell_word};
+use evfab_conformance::across_hosts::{ClusterCheck, Observer};
+use evfab_conformance::report::Report;
+use evfab_conformance::{Case, cases};
 
 pub(crate) use self::local::{on_provider, serve};
-pub(crate) use self::probe::probe_link;
-use self::report::Report;
+use self::progress::Progress;
 use crate::backend::BackendArgs;
-use crate::cluster::{Job, PairArgs, RankArgs, Seat};
-use crate::failure::Failure;
 use crate::output::Output;
+use crate::ranks::{PairArgs, RankArgs};
 use crate::{files, values};
 
 #[derive(clap::Args)]
@@ -36,8 +28,8 @@ pub(crate) struct Args {
     /// List the cases and run none
     #[arg(long)]
     list: bool,
-    /// Multiply every deadline, for slow or emulated hosts
-    #[arg(long, value_name = "FACTOR", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1000))]
+    /// Multiply every time-out, for slow or emulated hosts
+    #[arg(long = "timeout-factor", alias = "patience", value_name = "FACTOR", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1000))]
     patience: u16,
     /// The simulator's seed
     #[arg(long, default_value_t = 0)]
@@ -73,16 +65,41 @@ struct LinkArgs {
     min_bandwidth: Option<f64>,
 }
 
-/// What was asked for.
+/// What was asked for, and how far the run has come.
 struct Plan<'a> {
     args: &'a Args,
     backend: &'a BackendArgs,
     cases: Vec<&'static Case>,
+    progress: Progress,
 }
 
-impl Plan<'_> {
-    fn tune(&self, harness: Harness) -> Harness {
-        harness.strict(self.args.strict).patience(self.args.patience.into())
+impl Observer for Plan<'_> {
+    fn begin(&self, title: &str, unit: &'static str, total: usize) {
+        self.progress.begin(title, unit, total);
+    }
+
+    fn advance(&self) {
+        self.progress.advance();
+    }
+
+    fn note(&self, text: &str) {
+        self.progress.note(text);
+    }
+
+    fn rerun(&self, backend: &str, case: Option<&Case>) -> String {
+        let (args, choice) = (self.args, self.backend.child(backend));
+        let choice = choice.get_args().map(|word| shell_word(&word.to_string_lossy()));
+        let mut words: Vec<_> = ["evfab conformance".into()].into_iter().chain(choice).collect();
+        words.extend((args.patience != 1).then(|| format!("--timeout-factor {}", args.patience)));
+        if let Some(case) = case {
+            words.extend(args.strict.then(|| "--strict".into()));
+            words.push(format!("--filter {}", case.name()));
+        } else {
+            words.extend(args.links.max_latency.map(|most| format!("--max-latency {most}")));
+            words.extend(args.links.min_bandwidth.map(|least| format!("--min-bandwidth {least}")));
+            words.push("--links-only".into());
+        }
+        words.join(" ")
     }
 }
 
@@ -92,8 +109,8 @@ impl Args {
     fn files(&self) -> impl Iterator<Item = (&Path, Render)> {
         let all: [(_, Render); 3] = [
             (&self.json_file, Report::to_json),
-            (&self.junit, junit::render),
-            (&self.html, html::render),
+            (&self.junit, Report::to_junit),
+            (&self.html, Report::to_html),
         ];
         all.into_iter().filter_map(|(path, render)| Some((path.as_deref()?, render)))
     }
@@ -109,7 +126,7 @@ impl Args {
                 .map_err(|error| Failure::Run(format!("cannot write {path:?}: {error}")))
         };
         let written = self.files().map(write).fold(Ok(()), Result::and);
-        output.verbatim(report, text::render(report)).and(written)
+        output.verbatim(report, report).and(written)
     }
 }
 
@@ -131,9 +148,9 @@ pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<
     if args.list {
         return list(&cases, output);
     }
-    let plan = Plan { args, backend, cases };
-    let Some(seat) = Seat::find(&args.ranks, &args.pair)? else {
-        let LinkArgs { links_only, max_latency, min_bandwidth } = args.links;
+    let plan = Plan { args, backend, cases, progress: Progress::new() };
+    let LinkArgs { links_only, max_latency, min_bandwidth } = args.links;
+    let Some(membership) = args.ranks.membership(&args.pair)? else {
         if links_only || max_latency.or(min_bandwidth).is_some() {
             return Err(Failure::usage(
                 "links are checked between hosts; use srun or mpiexec, or --listen and --connect",
@@ -143,15 +160,18 @@ pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<
         let report = local::run(&plan)?;
         return args.publish(&report, output).and(report.verdict());
     };
-    if seat.reports() {
+    if membership.reports() {
         args.check_files()?;
     }
+    let mut check = ClusterCheck::new(if links_only { Vec::new() } else { plan.cases.clone() });
+    (check.strict, check.patience) = (args.strict, args.patience);
+    (check.max_latency_us, check.min_gbit_per_s) = (max_latency, min_bandwidth);
     let report = Report::begin();
-    let lead = |hub: &_| {
-        let report = across::run(hub, &plan, report);
+    let lead = |coordinator: &_| {
+        let report = check.run(coordinator, &plan, report);
+        plan.progress.clear();
         let verdict = report.verdict();
         Ok((report, verdict))
     };
-    let job = Job { command: "conformance", stops_together: false, backend };
-    job.run(&seat, lead, |report| args.publish(report, output))
+    backend.job("conformance")?.run(&membership, lead, |report| args.publish(report, output))
 }

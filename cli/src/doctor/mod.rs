@@ -7,13 +7,13 @@ use std::fmt;
 use std::net::IpAddr;
 
 use evfab_api::Transport;
+use evfab_cluster::Failure;
 use evfab_conformance::{Status, case};
 use evfab_libfabric::{Adapter, Device, Library};
 use serde::Serialize;
 
 use self::host::Host;
 use crate::backend::BackendArgs;
-use crate::failure::Failure;
 use crate::output::Output;
 
 const SELF_TEST: &str = "messages_of_every_size_arrive_intact";

@@ -3,68 +3,69 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::processes::{Site, supervise};
+use evfab_cluster::process::{Deliver, Process};
+use evfab_cluster::{Coordinator, Failure, Membership, Task, stderr};
+
+use super::processes::{Hosts, supervise};
 use super::settings::Settings;
 use crate::backend::BackendArgs;
-use crate::cluster::{Deliver, Hub, Job, Process, Seat, Task};
-use crate::failure::Failure;
-use crate::output::{self, Output};
+use crate::output::Output;
+use crate::program::OwnTask;
 
 struct Ranks<'a> {
-    hub: &'a Hub,
+    coordinator: &'a Coordinator,
     provider: &'a str,
     /// Each node's rank. The two differ after a rank that takes no part.
     ranks: Vec<usize>,
 }
 
-impl Site for Ranks<'_> {
+impl Hosts for Ranks<'_> {
     fn provider(&self) -> &str {
         self.provider
     }
 
     fn addresses(&self) -> Vec<IpAddr> {
-        self.ranks.iter().filter_map(|rank| self.hub.address(*rank, self.provider)).collect()
+        self.ranks
+            .iter()
+            .filter_map(|rank| self.coordinator.address(*rank, self.provider))
+            .collect()
     }
 
-    fn start(&self, node: usize, task: Task, deliver: Deliver) -> Box<dyn Process> {
-        self.hub.start(self.ranks[node], self.provider, task, deliver)
+    fn start(&self, node: usize, task: OwnTask, deliver: Deliver) -> Box<dyn Process> {
+        self.coordinator.start(self.ranks[node], self.provider, Task::new(task), deliver)
     }
 
     fn title(&self, node: usize) -> String {
-        self.hub.host(self.ranks[node]).to_string()
+        self.coordinator.host(self.ranks[node]).to_string()
     }
 
     fn is_interrupted(&self) -> bool {
-        self.hub.is_interrupted()
+        self.coordinator.is_interrupted()
     }
 }
 
-pub(super) fn job(backend: &BackendArgs) -> Job<'_> {
-    Job { command: "events", stops_together: true, backend }
-}
-
 pub(super) fn run(
-    seat: &Seat,
+    membership: &Membership,
     mut settings: Settings,
     start_timeout: Duration,
     backend: &BackendArgs,
     output: Output,
 ) -> Result<(), Failure> {
-    job(backend).run(
-        seat,
-        |hub| {
-            let provider = hub.providers.first().map_or("", String::as_str);
-            let site = Ranks { hub, provider, ranks: hub.ranks_with(provider) };
-            if site.ranks.len() < 2 {
-                hub.check_ranks()?;
+    backend.job("events")?.stops_together().run(
+        membership,
+        |coordinator| {
+            let provider = coordinator.providers.first().map_or("", String::as_str);
+            let hosts = Ranks { coordinator, provider, ranks: coordinator.ranks_with(provider) };
+            if hosts.ranks.len() < 2 {
+                coordinator.check_ranks()?;
             }
-            if site.ranks.len() < settings.nodes {
-                output::note("the remaining ranks run alone, and are numbered anew from 0");
+            if hosts.ranks.len() < settings.nodes {
+                stderr::note("the remaining ranks run alone, and are numbered anew from 0");
             }
-            settings.nodes = site.ranks.len();
-            output::note(&settings);
-            let (summary, verdict) = supervise(settings, &site, start_timeout, None).judge()?;
-            Ok((summary, hub.check_ranks().and(verdict)))
+            settings.nodes = hosts.ranks.len();
+            stderr::note(&settings);
+            let (summary, verdict) = supervise(settings, &hosts, start_timeout, None).judge()?;
+            Ok((summary, coordinator.check_ranks().and(verdict)))
         },
         |summary| output.result(summary, summary),
     )

@@ -1,9 +1,11 @@
+//! The options of `evfab events`.
+
 use std::path::PathBuf;
 use std::time::Duration;
 
 use evfab_api::Address;
 
-use crate::cluster::{PairArgs, RankArgs};
+use crate::ranks::{PairArgs, RankArgs};
 use crate::values;
 
 #[derive(clap::Args)]
@@ -77,10 +79,10 @@ pub(super) struct WorkloadArgs {
 #[command(next_help_heading = "Failures")]
 pub(super) struct FailureArgs {
     /// Silence after which a node counts as dead [default: 3]
-    #[arg(long, value_name = "S", value_parser = values::time_limit)]
+    #[arg(long = "peer-timeout", alias = "liveness", value_name = "S", value_parser = values::time_limit)]
     pub(super) liveness: Option<Duration>,
     /// How long to wait for a living source that supplies nothing [default: 2]
-    #[arg(long, value_name = "S", value_parser = values::seconds)]
+    #[arg(long = "source-timeout", alias = "deadline", value_name = "S", value_parser = values::seconds)]
     pub(super) deadline: Option<Duration>,
     /// How long to wait with too few nodes in reach [default: 60]
     #[arg(long, value_name = "S", value_parser = values::time_limit)]

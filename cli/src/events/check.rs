@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 
 use evfab_api::{Address, Transport, TransportInfo};
+use evfab_cluster::Failure;
 use evfab_event_builder::Node;
 use evfab_event_builder::lseb::LsebNode;
 
-use super::settings::Settings;
-use crate::failure::Failure;
+use super::settings::{Settings, failure};
 use crate::files;
 
 /// Sets a node up and drops it before its first step, which meets every limit of the backend.
@@ -24,9 +24,9 @@ pub(super) fn node(
         // This one would connect to the others at once.
         config.addresses.truncate(1);
         config.quorum = None;
-        LsebNode::new(transport, &config, 0, source, drop)?;
+        LsebNode::new(transport, &config, 0, source, drop).map_err(failure)?;
     } else {
-        Node::new(transport, &config, 0, source, drop)?;
+        Node::new(transport, &config, 0, source, drop).map_err(failure)?;
     }
     Ok(info)
 }

@@ -3,35 +3,34 @@
 mod across;
 mod args;
 mod check;
-mod life;
 mod processes;
+mod running_node;
 mod settings;
 mod simulated;
 mod single;
 mod view;
 
 use evfab_api::Address;
-use evfab_event_builder::Error;
+use evfab_cluster::{Failure, Launch, Membership, stderr};
 use evfab_event_builder::lseb::LsebConfig;
 use evfab_sim::Profile;
 
 pub(crate) use self::args::Args;
-use self::settings::Settings;
+use self::settings::{Settings, failure};
 use self::simulated::World;
 use self::view::Summary;
 use crate::backend::{Backend, BackendArgs};
-use crate::cluster::{Launch, Seat, TIME_TO_START};
-use crate::failure::Failure;
-use crate::output::{self, Output};
+use crate::output::Output;
 
 const MOST_PROCESSES: usize = 256;
+const START_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(60);
 
 /// Where the nodes run.
 enum Place {
     Simulator(Option<Profile>),
     Processes,
     OneNode { rank: usize, addresses: Vec<Address> },
-    Ranks(Box<Seat>),
+    Ranks(Box<Membership>),
 }
 
 /// A run that has started ends with a summary, even if it failed.
@@ -50,16 +49,6 @@ impl Outcome {
             (None, corrupt) => Err(Failure::Run(format!("{corrupt} events were corrupt"))),
         };
         Ok((self.summary, verdict))
-    }
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        match error {
-            Error::Transport(error) => error.into(),
-            Error::Config(_) | Error::Refused { .. } => Self::usage(error),
-            _ => Self::run(error),
-        }
     }
 }
 
@@ -86,10 +75,10 @@ fn place(
     let names_one = args.names_one_node() || is_launched && !listed.is_empty();
     if !names_one
         && nodes.is_none()
-        && let Some(seat) = Seat::find(&args.ranks, &args.pair)?
+        && let Some(membership) = args.ranks.membership(&args.pair)?
     {
-        let ranks = seat.ranks;
-        return Ok((Place::Ranks(Box::new(seat)), ranks));
+        let ranks = membership.ranks;
+        return Ok((Place::Ranks(Box::new(membership)), ranks));
     }
     Ok(match backend {
         Some(Backend::Sim(_)) if names_one => {
@@ -118,7 +107,7 @@ pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<
     if let Some(address) = &args.child_at {
         return processes::be_child(address, backend);
     }
-    let file = args.config.as_deref().map(LsebConfig::read).transpose()?;
+    let file = args.config.as_deref().map(LsebConfig::read).transpose().map_err(failure)?;
     let (place, nodes) = place(args, file.as_ref(), backend.single()?)?;
     if args.failures.plan.is_some() && !matches!(place, Place::Simulator(_)) {
         return Err(Failure::usage("--plan is for the simulator"));
@@ -131,7 +120,7 @@ pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<
     settings.check_memory(if is_one_of_many { 1 } else { nodes })?;
     let open = |settings: &Settings| backend.open_fabric(settings.transport_options());
     let (speaks_lseb, start_timeout) =
-        (args.cluster.lseb, args.ranks.start_timeout.unwrap_or(TIME_TO_START));
+        (args.cluster.lseb, args.ranks.start_timeout.unwrap_or(START_TIMEOUT));
     let show = |settings: &Settings| {
         let endpoints = file.iter().flat_map(|file| file.names.iter().zip(&file.config.addresses));
         let endpoints: String =
@@ -140,19 +129,21 @@ pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<
         output.result(&settings.to_json(addresses), format_args!("{settings}{endpoints}"))
     };
     let outcome = match place {
-        Place::Ranks(seat) if args.check => {
-            across::job(backend).check()?;
-            check::journals(&settings, seat.rank..=seat.rank)?;
+        Place::Ranks(membership) if args.check => {
+            backend.job("events")?;
+            check::journals(&settings, membership.rank..=membership.rank)?;
             return check::node(open(&settings)?, &settings, false).and_then(|_| show(&settings));
         }
-        Place::Ranks(seat) => return across::run(&seat, settings, start_timeout, backend, output),
+        Place::Ranks(membership) => {
+            return across::run(&membership, settings, start_timeout, backend, output);
+        }
         Place::Simulator(profile) => {
             check::journals(&settings, 0..nodes)?;
             let world = World::new(&mut settings, profile, args)?;
             if args.check {
                 return show(&settings);
             }
-            output::note(&settings);
+            stderr::note(&settings);
             simulated::run(settings, world)
         }
         Place::Processes => {
@@ -161,7 +152,7 @@ pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<
             if args.check {
                 return show(&settings);
             }
-            output::note(&settings);
+            stderr::note(&settings);
             processes::run(settings, backend, info, start_timeout, args.failures.restart_after)
         }
         Place::OneNode { rank, addresses } => {

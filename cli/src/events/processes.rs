@@ -11,18 +11,17 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use evfab_api::{Acceptor, Address, Transport, TransportInfo};
+use evfab_cluster::process::{ChildCommand, Deliver, Exit, Process, ProcessEvent, Supervisor};
+use evfab_cluster::{Failure, Interrupt, lines, stderr};
 use evfab_event_builder::Node;
 use serde::{Deserialize, Serialize};
 
 use super::Outcome;
-use super::life::{Journal, Life, Report};
-use super::settings::Settings;
-use super::view::Board;
+use super::running_node::{Journal, Report, RunningNode};
+use super::settings::{Settings, failure};
+use super::view::Dashboard;
 use crate::backend::BackendArgs;
-use crate::cluster::{Assignment, Deliver, Exit, Heard, Process, Supervisor, Task};
-use crate::failure::Failure;
-use crate::interrupt::Interrupt;
-use crate::{lines, output};
+use crate::program::OwnTask;
 
 /// Once the run is stopping, a child that reports nothing for this long, and for the liveness
 /// time, hangs and is killed.
@@ -36,7 +35,7 @@ enum Orders {
 }
 
 #[derive(Serialize, Deserialize)]
-enum News {
+enum Reply {
     Listening(SocketAddr),
     Report(Report),
 }
@@ -48,7 +47,7 @@ pub(super) fn be_child(address: &Address, backend: &BackendArgs) -> Result<(), F
     settings.check_memory(1)?;
     let transport = backend.open_fabric(settings.transport_options())?;
     let acceptor = transport.listen(address, 0)?;
-    lines::write(io::stdout(), &News::Listening(acceptor.local_addr()))?;
+    lines::write(io::stdout(), &Reply::Listening(acceptor.local_addr()))?;
     let Some(Orders::Run { rank, addresses }) = read_orders() else { return Ok(()) };
 
     let interrupt = Interrupt::watch(transport.waker())?;
@@ -61,19 +60,20 @@ pub(super) fn be_child(address: &Address, backend: &BackendArgs) -> Result<(), F
     });
     let config = settings.config(addresses.into_iter().map(Address::from).collect());
     let (source, journal) = (settings.generator(rank), Journal::open(&settings, rank)?);
-    let node = Node::with_acceptor(transport, acceptor, &config, rank, source, journal.clone())?;
-    Life::new(node, journal, &settings).run(
+    let node = Node::with_acceptor(transport, acceptor, &config, rank, source, journal.clone())
+        .map_err(failure)?;
+    RunningNode::new(node, journal, &settings).run(
         || interrupt.has_come() || stopped.load(Ordering::SeqCst),
-        |report| lines::write(io::stdout(), &News::Report(report)),
+        |report| lines::write(io::stdout(), &Reply::Report(report)),
     )
 }
 
 /// Where the nodes' processes run.
-pub(super) trait Site {
+pub(super) trait Hosts {
     fn provider(&self) -> &str;
     /// One for each node.
     fn addresses(&self) -> Vec<IpAddr>;
-    fn start(&self, node: usize, task: Task, deliver: Deliver) -> Box<dyn Process>;
+    fn start(&self, node: usize, task: OwnTask, deliver: Deliver) -> Box<dyn Process>;
     fn title(&self, node: usize) -> String;
     fn is_interrupted(&self) -> bool;
 }
@@ -85,7 +85,7 @@ struct ThisHost<'a> {
     interrupt: Interrupt,
 }
 
-impl Site for ThisHost<'_> {
+impl Hosts for ThisHost<'_> {
     fn provider(&self) -> &str {
         &self.info.backend
     }
@@ -94,10 +94,10 @@ impl Site for ThisHost<'_> {
         vec![self.info.local_ip; self.nodes]
     }
 
-    fn start(&self, node: usize, task: Task, deliver: Deliver) -> Box<dyn Process> {
-        let assignment = Assignment { task, providers: vec![self.provider().into()], device: None };
-        let (process, id) = assignment.start_here(self.backend, deliver);
-        id.inspect(|id| output::note(format_args!("rank {node} is process {id}")));
+    fn start(&self, node: usize, task: OwnTask, deliver: Deliver) -> Box<dyn Process> {
+        let process =
+            ChildCommand::from(self.backend.own_task(self.provider(), task)).spawn(deliver);
+        process.id().inspect(|id| stderr::note(format_args!("rank {node} is process {id}")));
         process
     }
 
@@ -123,14 +123,14 @@ enum Slot {
 
 struct Parent<'a> {
     settings: Settings,
-    site: &'a dyn Site,
+    hosts: &'a dyn Hosts,
     start_timeout: Duration,
     restart_after: Option<Duration>,
     /// Port 0 until the rank has listened.
     addresses: Vec<SocketAddr>,
     slots: Vec<Slot>,
     children: Supervisor,
-    board: Board,
+    dashboard: Dashboard,
     is_stopping: bool,
     failure: Option<Failure>,
 }
@@ -143,13 +143,13 @@ pub(super) fn run(
     restart_after: Option<Duration>,
 ) -> Result<Outcome, Failure> {
     let (nodes, interrupt) = (settings.nodes, Interrupt::watch(Waker::noop().clone())?);
-    let site = ThisHost { backend, info, nodes, interrupt };
-    Ok(supervise(settings, &site, start_timeout, restart_after))
+    let hosts = ThisHost { backend, info, nodes, interrupt };
+    Ok(supervise(settings, &hosts, start_timeout, restart_after))
 }
 
 pub(super) fn supervise(
     mut settings: Settings,
-    site: &dyn Site,
+    hosts: &dyn Hosts,
     start_timeout: Duration,
     restart_after: Option<Duration>,
 ) -> Outcome {
@@ -157,11 +157,11 @@ pub(super) fn supervise(
     settings.run_id ^= u64::from(std::process::id());
     let mut parent = Parent {
         settings,
-        site,
-        board: Board::new(site.provider(), nodes, nodes),
+        hosts,
+        dashboard: Dashboard::new(hosts.provider(), nodes, nodes),
         start_timeout,
         restart_after,
-        addresses: site.addresses().into_iter().map(|ip| SocketAddr::new(ip, 0)).collect(),
+        addresses: hosts.addresses().into_iter().map(|ip| SocketAddr::new(ip, 0)).collect(),
         slots: vec![Slot::RestartAt(Instant::now()); nodes],
         children: Supervisor::new(),
         is_stopping: false,
@@ -169,33 +169,34 @@ pub(super) fn supervise(
     };
     while parent.slots.iter().any(|slot| *slot != Slot::Ended) {
         parent.start_due();
-        match parent.children.hear() {
-            Some((rank, Heard::Line(line))) => match serde_json::from_str(&line) {
-                Ok(News::Listening(address)) => parent.on_listening(rank, address),
-                Ok(News::Report(report)) => {
-                    (parent.board.current[rank], parent.slots[rank]) = (report, Slot::Reporting);
+        match parent.children.next_event() {
+            Some((rank, ProcessEvent::Line(line))) => match serde_json::from_str(&line) {
+                Ok(Reply::Listening(address)) => parent.on_listening(rank, address),
+                Ok(Reply::Report(report)) => {
+                    (parent.dashboard.current[rank], parent.slots[rank]) =
+                        (report, Slot::Reporting);
                 }
                 Err(_) => {}
             },
-            Some((rank, Heard::Ended(exit))) => parent.on_exit(rank, &exit),
+            Some((rank, ProcessEvent::Ended(exit))) => parent.on_exit(rank, &exit),
             None => {}
         }
-        if site.is_interrupted() && !parent.is_stopping {
+        if hosts.is_interrupted() && !parent.is_stopping {
             parent.stop();
         }
         parent.kill_hung();
-        parent.board.refresh();
+        parent.dashboard.refresh();
     }
     let all_died = (!parent.is_stopping).then(|| Failure::run("every node was killed"));
-    Outcome { summary: parent.board.close(), failure: parent.failure.or(all_died) }
+    Outcome { summary: parent.dashboard.close(), failure: parent.failure.or(all_died) }
 }
 
 impl Parent<'_> {
     fn start_due(&mut self) {
         for rank in 0..self.slots.len() {
             if matches!(self.slots[rank], Slot::RestartAt(due) if due <= Instant::now()) {
-                let task = Task::EventNode { address: self.addresses[rank] };
-                self.children.start(rank, |deliver| self.site.start(rank, task, deliver));
+                let task = OwnTask::EventNode { address: self.addresses[rank] };
+                self.children.start(rank, |deliver| self.hosts.start(rank, task, deliver));
                 self.children.tell(rank, &Orders::Listen(self.settings.clone()));
                 self.slots[rank] = Slot::Starting;
             }
@@ -217,7 +218,7 @@ impl Parent<'_> {
     }
 
     fn on_exit(&mut self, rank: usize, exit: &Exit) {
-        let title = self.site.title(rank);
+        let title = self.hosts.title(rank);
         if exit.code.is_none() && self.have_all_listened() {
             return self.on_death(rank, format!("{title} was {exit}"));
         }
@@ -230,8 +231,8 @@ impl Parent<'_> {
     }
 
     fn on_death(&mut self, rank: usize, how: String) {
-        self.board.note(how);
-        self.board.on_death(rank);
+        self.dashboard.note(how);
+        self.dashboard.on_death(rank);
         let pause = self.restart_after.filter(|_| !self.is_stopping);
         self.slots[rank] =
             pause.map_or(Slot::Ended, |pause| Slot::RestartAt(Instant::now() + pause));
@@ -260,7 +261,7 @@ impl Parent<'_> {
         let ends_run = !self.is_stopping && (is_hopeless || !self.have_all_listened());
         let mut complaints = Vec::new();
         for (rank, _) in hung {
-            let (title, patience) = (self.site.title(rank), self.patience(rank));
+            let (title, patience) = (self.hosts.title(rank), self.patience(rank));
             let complaint = format!("{title} did not answer within {patience:?}");
             self.children.kill(rank);
             self.on_death(rank, format!("{complaint}, and was killed"));

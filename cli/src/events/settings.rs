@@ -5,13 +5,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use evfab_api::{Address, TransportOptions};
+use evfab_cluster::Failure;
 use evfab_event_builder::lseb::LsebConfig;
-use evfab_event_builder::{Config, FragmentHeader, Generator};
+use evfab_event_builder::{Config, Error, FragmentHeader, Generator};
 use indicatif::BinaryBytes;
 use serde::{Deserialize, Serialize};
 
 use super::Args;
-use crate::failure::Failure;
 
 /// What each link takes beside its buffers: the state of the channel, in round figures.
 const BYTES_PER_LINK: u64 = 4 << 10;
@@ -72,7 +72,7 @@ impl Settings {
             quorum_timeout: failures.quorum_timeout.unwrap_or(base.quorum_timeout),
             quorum: failures.quorum,
         };
-        settings.without_addresses().check()?;
+        settings.without_addresses().check().map_err(failure)?;
         if size.saturating_add(FragmentHeader::SIZE) > settings.max_fragment {
             return Err(Failure::usage(format_args!(
                 "a mean payload of {size} bytes and its 24-byte header are over the longest \
@@ -155,6 +155,15 @@ impl Settings {
             ))),
             None => Ok(()),
         }
+    }
+}
+
+/// Gives an error of the event builder its exit status.
+pub(super) fn failure(error: Error) -> Failure {
+    match error {
+        Error::Transport(error) => error.into(),
+        Error::Config(_) | Error::Refused { .. } => Failure::usage(error),
+        _ => Failure::run(error),
     }
 }
 

@@ -6,16 +6,14 @@ use std::task::Waker;
 use std::time::Duration;
 
 use evfab_api::Transport;
+use evfab_cluster::{Failure, Interrupt, stderr};
 use evfab_event_builder::{Config, Drive, Generator, Node};
 use evfab_sim::{Plan, Profile, SimTransport, Simulation};
 
-use super::life::{Journal, Life};
-use super::settings::Settings;
-use super::view::Board;
+use super::running_node::{Journal, RunningNode};
+use super::settings::{Settings, failure};
+use super::view::Dashboard;
 use super::{Args, Outcome, check};
-use crate::failure::Failure;
-use crate::interrupt::Interrupt;
-use crate::output;
 
 const PORT: u16 = 7000;
 /// Virtual time between two looks at the run.
@@ -27,7 +25,7 @@ const SHORT_RUN: u64 = 100;
 struct Run {
     settings: Settings,
     config: Config,
-    board: RefCell<Board>,
+    dashboard: RefCell<Dashboard>,
     running: Cell<usize>,
     wants_stop: Cell<bool>,
     failure: RefCell<Option<Failure>>,
@@ -74,7 +72,7 @@ pub(super) fn run(mut settings: Settings, world: World) -> Result<Outcome, Failu
     }
     let run = Rc::new(Run {
         config: settings.config(hosts.iter().map(|host| host.address(PORT)).collect()),
-        board: RefCell::new(Board::new(profile, settings.nodes, settings.nodes)),
+        dashboard: RefCell::new(Dashboard::new(profile, settings.nodes, settings.nodes)),
         running: Cell::new(0),
         wants_stop: Cell::new(false),
         failure: RefCell::new(None),
@@ -88,15 +86,15 @@ pub(super) fn run(mut settings: Settings, world: World) -> Result<Outcome, Failu
     loop {
         simulation.run_for(SLICE);
         run.wants_stop.set(run.wants_stop.get() || interrupt.has_come());
-        run.board.borrow_mut().refresh();
+        run.dashboard.borrow_mut().refresh();
         if run.running.get() == 0 {
             break;
         }
     }
-    let mut summary = run.board.borrow().close();
+    let mut summary = run.dashboard.borrow().close();
     let (planned, struck) = (plan.faults().len(), simulation.plan().faults().len());
     if struck < planned {
-        output::note(format_args!(
+        stderr::note(format_args!(
             "only {struck} of the plan's {planned} faults struck before the run ended"
         ));
     }
@@ -116,11 +114,11 @@ async fn live(run: Rc<Run>, host: evfab_sim::Node, rank: usize) {
     }
 }
 
-/// A node whose last report reaches the board even when a crash drops its task.
+/// A node whose last report reaches the dashboard even when a crash drops its task.
 struct Running<'a> {
     run: &'a Run,
     rank: usize,
-    life: Life<Node<SimTransport, Generator, Journal>>,
+    life: RunningNode<Node<SimTransport, Generator, Journal>>,
     has_ended: bool,
 }
 
@@ -129,20 +127,21 @@ impl<'a> Running<'a> {
         let Run { settings, config, .. } = run;
         let journal = Journal::open(settings, rank)?;
         let transport = host.open_with(&settings.transport_options());
-        let node = Node::new(transport, config, rank, settings.generator(rank), journal.clone())?;
+        let node = Node::new(transport, config, rank, settings.generator(rank), journal.clone())
+            .map_err(failure)?;
         run.running.set(run.running.get() + 1);
-        Ok(Self { run, rank, life: Life::new(node, journal, settings), has_ended: false })
+        Ok(Self { run, rank, life: RunningNode::new(node, journal, settings), has_ended: false })
     }
 
     async fn run(mut self) -> Result<(), Failure> {
         loop {
             let now = self.life.node.transport().now();
-            let end = self.life.tend(self.run.wants_stop.get(), now)?;
-            self.run.board.borrow_mut().current[self.rank] = self.life.report();
+            let end = self.life.stop_if_due(self.run.wants_stop.get(), now)?;
+            self.run.dashboard.borrow_mut().current[self.rank] = self.life.report();
             let result = self.life.node.run_until(end.min(now + SLICE)).await;
             self.has_ended = !matches!(result, Ok(false));
-            if result? {
-                return self.life.tend(false, now).map(drop);
+            if result.map_err(failure)? {
+                return self.life.stop_if_due(false, now).map(drop);
             }
         }
     }
@@ -150,10 +149,10 @@ impl<'a> Running<'a> {
 
 impl Drop for Running<'_> {
     fn drop(&mut self) {
-        let mut board = self.run.board.borrow_mut();
-        board.current[self.rank] = self.life.report();
+        let mut dashboard = self.run.dashboard.borrow_mut();
+        dashboard.current[self.rank] = self.life.report();
         if !self.has_ended {
-            board.on_death(self.rank);
+            dashboard.on_death(self.rank);
         }
         self.run.running.set(self.run.running.get() - 1);
     }

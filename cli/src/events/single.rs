@@ -3,18 +3,15 @@
 use std::net::{Ipv4Addr, SocketAddr};
 
 use evfab_api::{Address, Transport};
+use evfab_cluster::{Failure, Interrupt, Launch, network, stderr};
 use evfab_event_builder::lseb::{LsebConfig, LsebNode};
 use evfab_event_builder::{Drive, Node};
 
 use super::Outcome;
 use super::args::Args;
-use super::life::{Journal, Life};
-use super::settings::Settings;
-use super::view::Board;
-use crate::cluster::Launch;
-use crate::failure::Failure;
-use crate::interrupt::Interrupt;
-use crate::{network, output};
+use super::running_node::{Journal, RunningNode};
+use super::settings::{Settings, failure};
+use super::view::Dashboard;
 
 /// The rank that was given, or that of the given name, or of this host's name, or else the launcher's.
 pub(super) fn find_rank(
@@ -28,8 +25,7 @@ pub(super) fn find_rank(
         ));
     }
     let file = file.filter(|_| args.cluster.addresses.is_empty());
-    let host = || std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
-    let name = args.cluster.name.clone().unwrap_or_else(host);
+    let name = args.cluster.name.clone().unwrap_or_else(evfab_cluster::host_name);
     let named = file.and_then(|file| file.names.iter().position(|known| known == name.trim()));
     let mut rank = args.ranks.rank.or(named);
     if rank.is_none() && args.cluster.name.is_none() && !args.ranks.alone {
@@ -57,7 +53,7 @@ fn listening_address(addresses: &[Address], rank: usize) -> Address {
     if !network::is_own_name_on_loopback(own) || addresses.iter().all(network::is_on_loopback) {
         return own.clone();
     }
-    output::note(format_args!(
+    stderr::note(format_args!(
         "{own} is on loopback here, so this node listens on every interface"
     ));
     SocketAddr::from((Ipv4Addr::UNSPECIFIED, own.port())).into()
@@ -76,11 +72,16 @@ pub(super) fn run(
         Journal::open(settings, rank).map(|journal| (journal.clone(), journal))?;
     if speaks_lseb {
         config.addresses[rank] = here;
-        watch(LsebNode::new(transport, &config, rank, source, sink)?, journal, settings)
+        watch(
+            LsebNode::new(transport, &config, rank, source, sink).map_err(failure)?,
+            journal,
+            settings,
+        )
     } else {
         let acceptor = transport.listen(&here, 0)?;
         watch(
-            Node::with_acceptor(transport, acceptor, &config, rank, source, sink)?,
+            Node::with_acceptor(transport, acceptor, &config, rank, source, sink)
+                .map_err(failure)?,
             journal,
             settings,
         )
@@ -88,16 +89,16 @@ pub(super) fn run(
 }
 
 fn watch(node: impl Drive, journal: Journal, settings: &Settings) -> Result<Outcome, Failure> {
-    output::note(settings);
+    stderr::note(settings);
     let interrupt = Interrupt::watch(node.transport().waker())?;
-    let mut board = Board::new(&node.transport().info().backend, settings.nodes, 1);
-    let result = Life::new(node, journal, settings).run(
+    let mut dashboard = Dashboard::new(&node.transport().info().backend, settings.nodes, 1);
+    let result = RunningNode::new(node, journal, settings).run(
         || interrupt.has_come(),
         |report| {
-            board.current[0] = report;
-            board.refresh();
+            dashboard.current[0] = report;
+            dashboard.refresh();
             Ok(())
         },
     );
-    Ok(Outcome { summary: board.close(), failure: result.err() })
+    Ok(Outcome { summary: dashboard.close(), failure: result.err() })
 }

@@ -3,12 +3,13 @@
 use std::fmt::{self, Write};
 use std::time::{Duration, Instant};
 
+use evfab_cluster::stderr;
 use evfab_event_builder::{Account, PeerStats};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::{Deserialize, Serialize};
 
-use super::life::Report;
-use crate::{log, output};
+use super::running_node::Report;
+use crate::log;
 
 const REFRESH: Duration = Duration::from_secs(1);
 /// With more peers, the view shows those that are down or waited for most.
@@ -58,7 +59,7 @@ impl PeerSummary {
 }
 
 /// The latest report of each node here, and the last of each life that has ended in a death.
-pub(super) struct Board {
+pub(super) struct Dashboard {
     backend: String,
     nodes: usize,
     pub(super) current: Vec<Report>,
@@ -67,7 +68,7 @@ pub(super) struct Board {
     shown: (Instant, Summary),
 }
 
-impl Board {
+impl Dashboard {
     pub(super) fn new(backend: impl fmt::Display, nodes: usize, nodes_here: usize) -> Self {
         let style =
             ProgressStyle::with_template("{msg}").unwrap_or_else(|_| ProgressStyle::default_bar());
@@ -86,7 +87,7 @@ impl Board {
     }
 
     pub(super) fn note(&self, text: impl fmt::Display) {
-        self.bar.suspend(|| output::note(text));
+        self.bar.suspend(|| stderr::note(text));
     }
 
     pub(super) fn summary(&self) -> Summary {
@@ -126,7 +127,7 @@ impl Board {
         let summary = self.summary();
         let text = rates(&self.shown.1, &summary);
         self.shown = (Instant::now(), summary);
-        if self.bar.is_hidden() { output::note(text) } else { self.bar.set_message(text) }
+        if self.bar.is_hidden() { stderr::note(text) } else { self.bar.set_message(text) }
     }
 
     pub(super) fn close(&self) -> Summary {

@@ -29,6 +29,7 @@ fn a_check_refuses_what_a_simulated_run_would() {
         ("--plan absent", "\"absent\": No such file"),
         ("--plan plan", "node9"),
         ("--liveness 1e-6", "--liveness"),
+        ("--peer-timeout 1us", "--peer-timeout"),
         ("--quorum-timeout 1e-6", "--quorum-timeout"),
         ("--seconds 1e-12", "--seconds"),
         ("--quorum 5", "a quorum of 5"),

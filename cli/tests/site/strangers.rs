@@ -86,7 +86,7 @@ fn the_check_of_a_link_measures_its_real_peer() {
     assert_has(ping(&folder, address(&ready)).log_line_with("evfab: "), &["rejected"]);
     cue(&mut probes[0], &ready["listening"]);
     for probe in &mut probes {
-        assert!(announcement(probe)["received_gbit_per_s"].is_number());
+        assert!(announcement(probe)["sent_gbit_per_s"].is_number());
     }
 }
 

@@ -1,8 +1,8 @@
 //! Runs the two sides of a case, and survives whatever they do.
 
+mod play;
 mod protocol;
 mod simulated;
-mod stage;
 mod worker;
 mod workers;
 
@@ -16,12 +16,12 @@ use std::time::{Duration, Instant};
 
 use evfab_api::provider::Sleeper;
 use evfab_api::{Capabilities, SetupError, TransportOptions};
+use evfab_cluster::process::{ChildCommand, Deliver, Process, attach};
 
 use self::protocol::Facts;
 use self::simulated::Simulated;
-pub(crate) use self::stage::{Note, Stage};
 pub use self::worker::serve;
-use self::workers::{Launch, Workers};
+use self::workers::Workers;
 use crate::side::Opener;
 use crate::skips::known_gap;
 use crate::{Case, CaseResult, Role, Run, Status, Subject, cases};
@@ -43,7 +43,7 @@ impl fmt::Display for HarnessError {
 impl std::error::Error for HarnessError {}
 
 /// Where the two sides run.
-trait Venue {
+trait Runner {
     fn facts(&mut self, deadline: Duration) -> Result<Facts, String>;
     /// An error is the reason for the failure.
     fn run(&mut self, case: &'static Case, deadline: Duration) -> Result<(), String>;
@@ -51,15 +51,21 @@ trait Venue {
 
 /// Runs cases on one backend. A case that hangs or crashes fails, and the next one still runs.
 pub struct Harness {
-    venue: Box<dyn Venue>,
+    runner: Box<dyn Runner>,
     facts: Option<Facts>,
     strict: bool,
     patience: f64,
 }
 
 impl Harness {
-    fn new(venue: impl Venue + 'static) -> Self {
-        Self { venue: Box::new(venue), facts: None, strict: false, patience: 1.0 }
+    fn new(runner: impl Runner + 'static) -> Self {
+        Self { runner: Box::new(runner), facts: None, strict: false, patience: 1.0 }
+    }
+
+    pub(crate) fn with_workers(
+        start: impl Fn(Role, Deliver) -> Box<dyn Process> + 'static,
+    ) -> Self {
+        Self::new(Workers::new(Box::new(start)))
     }
 
     /// Both sides on one thread, in virtual time. For each case `world` makes a new simulation, and
@@ -78,20 +84,23 @@ impl Harness {
     pub fn threads(
         open: impl Fn(Role, &TransportOptions) -> Result<Subject, SetupError> + Send + Sync + 'static,
     ) -> Self {
-        Self::new(Workers::new(Launch::Thread(Arc::new(open))))
+        let open = Arc::new(open);
+        Self::remote(move |role| workers::on_thread(role, open.clone()))
     }
 
     /// Each side in a process of its own, which `command` starts and which calls [`serve`]. Only
     /// here are descriptors counted, and crashes made with SIGKILL.
     pub fn processes(command: impl Fn() -> Command + 'static) -> Self {
-        Self::new(Workers::new(Launch::Process(Box::new(command))))
+        Self::with_workers(move |_, deliver| {
+            ChildCommand::from(command()).discarding_stdout().spawn(deliver)
+        })
     }
 
     /// Each side wherever `start` puts it, such as on another host. The stream must reach the
     /// standard input of a new process that calls [`serve`], and its end must end that process.
     /// Once the process has ended, a line of plain text on the stream may say why.
     pub fn remote(start: impl Fn(Role) -> io::Result<UnixStream> + 'static) -> Self {
-        Self::new(Workers::new(Launch::Remote(Box::new(start))))
+        Self::with_workers(move |role, deliver| attach(|| start(role), deliver))
     }
 
     /// [`processes`](Self::processes) for a `#[test]`, which is run again for each side. There
@@ -126,7 +135,7 @@ impl Harness {
         let deadline = TIME_TO_START.mul_f64(self.patience.max(1.0));
         match &mut self.facts {
             Some(facts) => Ok(facts),
-            unknown => Ok(unknown.insert(self.venue.facts(deadline).map_err(HarnessError)?)),
+            unknown => Ok(unknown.insert(self.runner.facts(deadline).map_err(HarnessError)?)),
         }
     }
 
@@ -151,7 +160,7 @@ impl Harness {
                 (Status::Failed, Some(format!("{reason}, which is not a known gap")))
             }
             Ok(Some((reason, _))) => (Status::Skipped, Some(reason)),
-            Ok(None) => match self.venue.run(case, case.deadline().mul_f64(self.patience)) {
+            Ok(None) => match self.runner.run(case, case.deadline().mul_f64(self.patience)) {
                 Ok(()) => (Status::Passed, None),
                 Err(reason) => (Status::Failed, Some(reason)),
             },

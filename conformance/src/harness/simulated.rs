@@ -9,10 +9,11 @@ use std::time::Duration;
 
 use evfab_api::provider::Sleeper;
 
-use super::Venue;
+use super::Runner;
+use super::play::{describe_hang, describe_panic, play};
 use super::protocol::Facts;
-use super::stage::{Clock, Note, Stage, describe_hang, describe_panic, play};
 use crate::side::Opener;
+use crate::stage::{Clock, Note, Stage};
 use crate::{Case, Role};
 
 type World = dyn Fn() -> (Rc<dyn Sleeper>, Rc<Opener>) + Send + Sync;
@@ -23,9 +24,9 @@ struct Shared {
     waits: RefCell<[String; 2]>,
 }
 
-struct Seat(Rc<Shared>, Role);
+struct SimulatedStage(Rc<Shared>, Role);
 
-impl Stage for Seat {
+impl Stage for SimulatedStage {
     fn clock(&self) -> &Clock {
         &self.0.clock
     }
@@ -67,15 +68,15 @@ fn run_case(world: &World, case: &Case) -> Result<(), String> {
     let end = sleeper.now() + case.deadline();
     let (inboxes, waits) = Default::default();
     let shared = Rc::new(Shared { clock: Clock::new(sleeper), inboxes, waits });
-    let sides =
-        Role::BOTH.map(|role| play(case, role, Rc::new(Seat(shared.clone(), role)), open.clone()));
+    let sides = Role::BOTH
+        .map(|role| play(case, role, Rc::new(SimulatedStage(shared.clone(), role)), open.clone()));
     match shared.clock.run(sides.into(), end) {
         Some(verdict) => verdict.map_err(|failure| failure.0),
         None => Err(describe_hang(case.deadline(), &shared.waits.borrow())),
     }
 }
 
-impl Venue for Simulated {
+impl Runner for Simulated {
     fn facts(&mut self, _: Duration) -> Result<Facts, String> {
         Facts::gather(&*self.0().1)
     }

@@ -11,11 +11,13 @@ use std::sync::mpsc::{self, Receiver};
 
 use evfab_api::provider::{OsSleeper, Sleeper};
 use evfab_api::{SetupError, Time, TransportOptions};
+use evfab_cluster::lines::{self, Lines};
 use rustix::process::{Signal, getpid, kill_process, set_parent_process_death_signal};
 
+use super::play::{describe_panic, play};
 use super::protocol::{self, Facts, Order, Reply};
-use super::stage::{Clock, Note, Stage, describe_panic, play};
 use crate::side::Opener;
+use crate::stage::{Clock, Note, Stage};
 use crate::{Role, Subject, case};
 
 struct Worker {
@@ -30,7 +32,7 @@ struct Worker {
 
 impl Worker {
     fn reply(&self, reply: &Reply) {
-        if protocol::write(&self.stream, reply).is_err() {
+        if lines::write(&self.stream, reply).is_err() {
             self.cancelled.set(true);
         }
     }
@@ -98,9 +100,13 @@ pub fn serve(
 pub(super) fn work(stream: UnixStream, open: Rc<Opener>, own_process: bool) -> io::Result<()> {
     let sleeper = Rc::new(OsSleeper::new()?);
     let ((sender, orders), waker) = (mpsc::channel(), sleeper.waker());
-    protocol::read_on_thread(&stream, move |order| {
-        let _ = sender.send(order.ok());
-        waker.wake_by_ref();
+    let mut lines = Lines::new(stream.try_clone()?, protocol::MAX_LINE);
+    std::thread::Builder::new().name("evfab-notes".into()).spawn(move || {
+        let all = std::iter::from_fn(|| lines.message().ok()).map(Some).chain([None]);
+        for order in all {
+            let _ = sender.send(order);
+            waker.wake_by_ref();
+        }
     })?;
     let (cancelled, notes) = Default::default();
     let worker = Rc::new(Worker {

@@ -1,175 +1,103 @@
 //! Keeps two workers, passes their notes on, and replaces them after a failure.
 
-use std::io;
-use std::net::Shutdown;
-use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::process::{Child, Command, ExitStatus, Stdio};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use evfab_api::{SetupError, TransportOptions};
+use evfab_cluster::process::{Deliver, Process, ProcessEvent, Supervisor};
 
-use super::protocol::{self, End, Facts, Order, Reply};
-use super::stage::describe_hang;
-use super::{Venue, worker};
+use super::play::describe_hang;
+use super::protocol::{self, Facts, Order, Reply};
+use super::{Runner, worker};
 use crate::{Case, Role, Subject};
 
-/// For a worker that is not busy: to take an order, to answer it, or to end once it is killed.
+/// For a worker that is not busy to answer an order.
 const TIME_TO_REACT: Duration = Duration::from_secs(2);
+const DESCRIBE: Order = Order::Describe { protocol: protocol::VERSION };
 
 type SharedOpener = dyn Fn(Role, &TransportOptions) -> Result<Subject, SetupError> + Send + Sync;
+pub(super) type Start = Box<dyn Fn(Role, Deliver) -> Box<dyn Process>>;
 
-pub(super) enum Launch {
-    Thread(Arc<SharedOpener>),
-    Process(Box<dyn Fn() -> Command>),
-    Remote(Box<dyn Fn(Role) -> io::Result<UnixStream>>),
+/// Starts a worker on a thread, and returns the stream to it.
+pub(super) fn on_thread(role: Role, open: Arc<SharedOpener>) -> std::io::Result<UnixStream> {
+    let (ours, theirs) = UnixStream::pair()?;
+    let work =
+        move || worker::work(theirs, Rc::new(move |role, options: &_| open(role, options)), false);
+    std::thread::Builder::new().name(role.to_string()).spawn(work).map(|_| ours)
 }
 
-struct Link {
-    stream: UnixStream,
-    process: Option<Child>,
-}
-
-impl Link {
-    fn start(
-        launch: &Launch,
-        role: Role,
-        replies: Sender<(Role, Result<Reply, End>)>,
-    ) -> io::Result<Self> {
-        let (stream, process) = match launch {
-            Launch::Remote(start) => (start(role)?, None),
-            Launch::Process(command) => {
-                let (stream, theirs) = UnixStream::pair()?;
-                let process =
-                    command().stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn()?;
-                (stream, Some(process))
-            }
-            Launch::Thread(open) => {
-                let (stream, theirs) = UnixStream::pair()?;
-                let open = open.clone();
-                let work = move || {
-                    worker::work(
-                        theirs,
-                        Rc::new(move |role, options: &_| open(role, options)),
-                        false,
-                    )
-                };
-                std::thread::Builder::new().name(role.to_string()).spawn(work)?;
-                (stream, None)
-            }
-        };
-        let link = Self { stream, process };
-        link.stream.set_write_timeout(Some(TIME_TO_REACT))?;
-        protocol::read_on_thread(&link.stream, move |reply| drop(replies.send((role, reply))))?;
-        Ok(link)
-    }
-
-    /// A worker that is gone shows in its replies, so a failed write says nothing new.
-    fn order(&self, order: &Order) {
-        let _ = protocol::write(&self.stream, order);
-    }
-
-    fn title(&self, role: Role) -> String {
-        let id = self.process.as_ref().map(|process| format!(" (process {})", process.id()));
-        format!("the {role}{}", id.unwrap_or_default())
-    }
-
-    /// A process that hangs inside a driver does not end even now, and is not waited for.
-    fn kill(&mut self) -> Option<ExitStatus> {
-        let (mut process, began) = (self.process.take()?, Instant::now());
-        let _ = process.kill();
-        while process.try_wait().ok()?.is_none() && began.elapsed() < TIME_TO_REACT {
-            std::thread::sleep(Duration::from_millis(1));
-        }
-        process.try_wait().ok()?
-    }
-
-    fn describe_end(&mut self, role: Role, last: Result<Reply, End>) -> String {
-        // Its descriptors close a moment before its status is there. A kill changes neither.
-        let status = self.kill();
-        let said = last.err().map(|End(words)| words).filter(|words| !words.is_empty());
-        let why = status.map(|status| status.to_string()).or(said);
-        format!(
-            "{role}: ended unexpectedly{}",
-            why.map_or(String::new(), |why| format!(" ({why})"))
-        )
-    }
-}
-
-impl Drop for Link {
-    fn drop(&mut self) {
-        let _ = self.stream.shutdown(Shutdown::Both);
-        self.kill();
-    }
-}
-
-struct Pair {
-    links: [Link; 2],
-    replies: Receiver<(Role, Result<Reply, End>)>,
-}
+/// The client's worker and the server's, numbered by their roles.
+struct Pair(Supervisor);
 
 impl Pair {
+    fn title(&self, role: Role) -> String {
+        self.0.title(role as usize, format_args!("the {role}"))
+    }
+
+    /// The error says how a worker ended.
+    fn reply_by(&mut self, end: Duration) -> Option<(Role, Result<Reply, String>)> {
+        let (side, event) = self.0.next_until(end)?;
+        let reply = match event {
+            ProcessEvent::Line(line) => serde_json::from_str(&line).map_err(|_| line),
+            ProcessEvent::Ended(exit) => Err(exit.to_string()),
+        };
+        let role = Role::BOTH[side];
+        Some((role, reply.map_err(|why| format!("{role}: ended unexpectedly ({why})"))))
+    }
+
     /// Tells a side that is stopped or stuck from one that waits for it. Any order but a note makes
     /// a waiting side give up and say so.
-    fn name_the_silent(&self, mut has_answered: [bool; 2]) -> String {
-        let end = Instant::now() + TIME_TO_REACT;
-        for (link, _) in self.links.iter().zip(has_answered).filter(|(_, answered)| !answered) {
-            link.order(&Order::Describe { protocol: protocol::VERSION });
-        }
+    fn name_the_silent(&mut self, mut has_answered: [bool; 2]) -> String {
+        let end = self.0.deadline_in(TIME_TO_REACT);
+        (0..2).filter(|side| !has_answered[*side]).for_each(|side| self.0.tell(side, &DESCRIBE));
         while has_answered != [true; 2]
             && let Some((role, _)) = self.reply_by(end)
         {
             has_answered[role as usize] = true;
         }
         let silent = Role::BOTH.into_iter().filter(|role| !has_answered[*role as usize]);
-        silent
-            .map(|role| format!("; {} does not answer", self.links[role as usize].title(role)))
-            .collect()
-    }
-
-    fn reply_by(&self, end: Instant) -> Option<(Role, Result<Reply, End>)> {
-        self.replies.recv_timeout(end.checked_duration_since(Instant::now())?).ok()
+        silent.map(|role| format!("; {} does not answer", self.title(role))).collect()
     }
 }
 
 pub(super) struct Workers {
-    launch: Launch,
+    start: Start,
     /// Only workers whose last case passed are used again.
     idle: Option<Pair>,
 }
 
 impl Workers {
-    pub(super) fn new(launch: Launch) -> Self {
-        Self { launch, idle: None }
+    pub(super) fn new(start: Start) -> Self {
+        Self { start, idle: None }
     }
 
-    fn pair(&mut self) -> Result<Pair, String> {
-        if let Some(pair) = self.idle.take() {
-            return Ok(pair);
-        }
-        let (sender, replies) = mpsc::channel();
-        let [client, server] = Role::BOTH.map(|role| {
-            Link::start(&self.launch, role, sender.clone())
-                .map_err(|error| format!("cannot start the {role}: {error}"))
-        });
-        Ok(Pair { links: [client?, server?], replies })
+    fn pair(&mut self) -> Pair {
+        self.idle.take().unwrap_or_else(|| {
+            let mut workers = Supervisor::new();
+            for role in Role::BOTH {
+                workers.start(role as usize, |deliver| (self.start)(role, deliver));
+            }
+            Pair(workers)
+        })
     }
 }
 
-impl Venue for Workers {
+impl Runner for Workers {
     fn facts(&mut self, deadline: Duration) -> Result<Facts, String> {
-        let mut pair = self.pair()?;
+        let mut pair = self.pair();
         let mut ask = |role: Role| {
-            pair.links[role as usize].order(&Order::Describe { protocol: protocol::VERSION });
-            match pair.replies.recv_timeout(deadline) {
-                Ok((_, Ok(Reply::Facts(facts)))) => facts,
-                Ok((role, last)) => Err(pair.links[role as usize].describe_end(role, last)),
-                Err(_) => Err(format!(
+            pair.0.tell(role as usize, &DESCRIBE);
+            let end = pair.0.deadline_in(deadline);
+            match pair.reply_by(end) {
+                Some((_, Ok(Reply::Facts(facts)))) => facts,
+                Some((role, other)) => {
+                    Err(format!("{role}: did not describe its backend: {:?}", other?))
+                }
+                None => Err(format!(
                     "{} did not open the backend within {deadline:?}",
-                    pair.links[role as usize].title(role)
+                    pair.title(role)
                 )),
             }
         };
@@ -179,23 +107,24 @@ impl Venue for Workers {
     }
 
     fn run(&mut self, case: &'static Case, deadline: Duration) -> Result<(), String> {
-        let mut pair = self.pair()?;
-        let end = Instant::now() + deadline;
-        for (link, role) in pair.links.iter().zip(Role::BOTH) {
-            link.order(&Order::Play { case: case.name().into(), role });
+        let mut pair = self.pair();
+        let end = pair.0.deadline_in(deadline);
+        for role in Role::BOTH {
+            pair.0.tell(role as usize, &Order::Play { case: case.name().into(), role });
         }
         let (mut waits, mut passed, mut crashed) = (<[String; 2]>::default(), [false; 2], false);
         while passed != [true; 2] {
-            let hang = || describe_hang(deadline, &waits) + &pair.name_the_silent(passed);
-            let (role, reply) = pair.reply_by(end).ok_or_else(hang)?;
+            let Some((role, reply)) = pair.reply_by(end) else {
+                return Err(describe_hang(deadline, &waits) + &pair.name_the_silent(passed));
+            };
             let side = role as usize;
             match reply {
-                Ok(Reply::Note(note)) => pair.links[1 - side].order(&Order::Note(note)),
+                Ok(Reply::Note(note)) => pair.0.tell(1 - side, &Order::Note(note)),
                 Ok(Reply::Waiting(what)) => waits[side] = what,
                 Ok(Reply::Ended(verdict)) => passed[side] = verdict.map(|()| true)?,
                 Ok(Reply::Crashing) => (passed[side], crashed) = (true, true),
                 Err(_) if crashed && passed[side] => {}
-                last => return Err(pair.links[side].describe_end(role, last)),
+                other => return Err(format!("{role}: answered out of turn: {:?}", other?)),
             }
         }
         self.idle = (!crashed).then_some(pair);
@@ -208,11 +137,11 @@ mod tests {
     use super::*;
 
     fn stopped_workers() -> Workers {
-        Workers::new(Launch::Process(Box::new(|| {
-            let mut command = Command::new("sh");
+        Workers::new(Box::new(|_, deliver| {
+            let mut command = std::process::Command::new("sh");
             command.args(["-c", "kill -STOP $$"]);
-            command
-        })))
+            evfab_cluster::process::ChildCommand::from(command).spawn(deliver)
+        }))
     }
 
     #[test]
@@ -221,7 +150,8 @@ mod tests {
         let (id, rest) =
             error.strip_prefix("the client (process ").unwrap().split_once(')').unwrap();
         assert_eq!(rest, " did not open the backend within 200ms");
-        assert!(!std::path::Path::new("/proc").join(id).exists());
+        let mut looks = (0..6000).map(|_| std::thread::sleep(Duration::from_millis(10)));
+        assert!(looks.any(|()| !std::path::Path::new("/proc").join(id).exists()));
     }
 
     #[test]

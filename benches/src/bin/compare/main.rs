@@ -101,12 +101,12 @@ fn measure(args: &Args, samples: &mut Samples) -> Result<()> {
         }));
     }
     if args.rounds > 0 {
-        let counts = output(&mut Command::new(sibling("instructions")?))?;
+        let counts = output(Command::new(sibling("instructions")?))?;
         samples.add(Sample::Instructions(serde_json::from_str(&counts)?))?;
         for Setup { fabric, library } in &setups {
             let mut idle = with_library(sibling("examples/idle")?, library.as_deref());
             idle.args([fabric.provider.clone(), (10.0 * args.seconds).to_string()]);
-            samples.add(Sample::IdlePercent(fabric.clone(), output(&mut idle)?.trim().parse()?))?;
+            samples.add(Sample::IdlePercent(fabric.clone(), output(idle)?.trim().parse()?))?;
         }
     }
     let sweep_rounds = if args.quick { 0 } else { args.sweep_rounds };

@@ -1,8 +1,10 @@
 //! Other programs, and the network namespace that they run in.
 
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::process::Command;
+use std::time::Duration;
+
+use evfab_cluster::process::{ProcessEvent, Supervisor};
 
 use crate::Result;
 
@@ -25,36 +27,40 @@ pub fn isolate(congestion_control: &str) -> Result<()> {
 
 /// A program that is ended when this is dropped.
 pub struct Process {
-    child: Child,
+    supervisor: Supervisor,
     name: String,
-    started: Instant,
+    output: String,
 }
 
 impl Process {
-    /// What it prints must fit a pipe.
-    pub fn start(command: &mut Command) -> Result<Self> {
-        let name = format!("{command:?}");
-        let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
-        let child = child.map_err(|error| format!("cannot run {name}: {error}"))?;
-        Ok(Self { child, name, started: Instant::now() })
+    pub fn start(command: Command) -> Self {
+        let (mut supervisor, name) = (Supervisor::new(), format!("{command:?}"));
+        supervisor.spawn(0, command);
+        Self { supervisor, name, output: String::new() }
     }
 
-    /// Looks seldom, so as not to disturb a run. Returns whether the program still runs.
-    fn runs_after(&mut self, pause: Duration) -> Result<bool> {
-        if self.started.elapsed() > PATIENCE {
-            return Err(format!("{} is not done after {PATIENCE:?}", self.name).into());
+    /// Waits a moment. Returns whether the program has ended in success.
+    fn has_succeeded(&mut self) -> Result<bool> {
+        match self.supervisor.next_event() {
+            Some((_, ProcessEvent::Line(line))) => self.output += &(line + "\n"),
+            Some((_, ProcessEvent::Ended(exit))) if exit.code == Some(0) => return Ok(true),
+            Some((_, ProcessEvent::Ended(exit))) => {
+                return Err(format!("{} failed, {exit}: {}", self.name, self.output).into());
+            }
+            None if self.supervisor.elapsed() > PATIENCE => {
+                return Err(format!("{} is not done after {PATIENCE:?}", self.name).into());
+            }
+            None => {}
         }
-        std::thread::sleep(pause);
-        Ok(self.child.try_wait()?.is_none())
+        Ok(false)
     }
 
     /// Waits until something listens at the TCP `port`.
     pub fn until_listening(mut self, port: u16) -> Result<Self> {
         let listening = format!(":{port:04X} 00000000:0000 0A");
         while !std::fs::read_to_string("/proc/net/tcp")?.contains(&listening) {
-            if !self.runs_after(Duration::from_millis(5))? {
-                let name = self.name.clone();
-                return Err(format!("{name} did not listen: {}", self.finish()?).into());
+            if self.has_succeeded()? {
+                return Err(format!("{} did not listen: {}", self.name, self.output).into());
             }
         }
         Ok(self)
@@ -62,24 +68,11 @@ impl Process {
 
     /// Waits for its success, and returns what it printed.
     pub fn finish(mut self) -> Result<String> {
-        while self.child.try_wait()?.is_none() && self.runs_after(Duration::from_millis(20))? {}
-        let said = self.child.stdout.take().map(std::io::read_to_string).transpose()?;
-        let (said, status) = (said.unwrap_or_default(), self.child.wait()?);
-        if status.success() {
-            return Ok(said);
-        }
-        let log = self.child.stderr.take().map(std::io::read_to_string).transpose()?;
-        Err(format!("{} failed, {status}: {said}{}", self.name, log.unwrap_or_default()).into())
+        while !self.has_succeeded()? {}
+        Ok(self.output)
     }
 }
 
-impl Drop for Process {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
-    }
-}
-
-pub fn output(command: &mut Command) -> Result<String> {
-    Process::start(command)?.finish()
+pub fn output(command: Command) -> Result<String> {
+    Process::start(command).finish()
 }

@@ -79,8 +79,8 @@ impl Programs {
         let folder = tempfile::tempdir()?;
         let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("c/bare.c");
         let mut compiler = Command::new("cc");
-        compiler.args(["-O2", "-o"]).args([folder.path().join("bare"), source]);
-        output(compiler.arg("-lfabric"))?;
+        compiler.args(["-O2", "-o"]).args([folder.path().join("bare"), source]).arg("-lfabric");
+        output(compiler)?;
         let cpus = Cpus::choose()?;
         cpus.occupy();
         Ok(Self {
@@ -167,7 +167,8 @@ impl Programs {
     fn c_loop(&self, heat: &Heat<'_>, mode: &str) -> Result<(String, Option<Run>)> {
         let mut command = preload(Command::new(self.folder.path().join("bare")), heat.setup);
         command.args([mode, &heat.setup.fabric.provider]);
-        let text = output(command.args([heat.size.to_string(), self.seconds.to_string()]))?;
+        command.args([heat.size.to_string(), self.seconds.to_string()]);
+        let text = output(command)?;
         let run = read_report(&text, heat.size);
         Ok((text, run))
     }
@@ -185,11 +186,11 @@ impl Programs {
             command.arg("bench").args(what).args(["--backend", &heat.setup.fabric.provider]);
             command.args(["--json", "--cpu", &cpu.to_string(), role, &format!("127.0.0.1:{port}")]);
             command.args([format!("--size={size}"), format!("--seconds={}", self.seconds)]);
-            Process::start(&mut command)
+            Process::start(command)
         };
-        let server = side("--listen", self.cpus.serving)?;
+        let server = side("--serve", self.cpus.serving);
         std::thread::sleep(HEAD_START);
-        let text = side("--connect", self.cpus.driving)?.finish()?;
+        let text = side("--drive", self.cpus.driving).finish()?;
         server.finish()?;
         let run = read_report(&text, heat.size);
         Ok((text, run))
@@ -207,10 +208,11 @@ impl Programs {
             command.args(["-c", &cpu.to_string(), "fi_pingpong", "-p", provider, "-e"]);
             command.arg(if provider == "shm" { "rdm" } else { "msg" });
             command.args([format!("-S{}", heat.size), format!("-I{iterations}")]);
-            Process::start(command.args(role))
+            command.args(role);
+            Process::start(command)
         };
-        let server = side(self.cpus.serving, &[&format!("-B{port}")])?.until_listening(port)?;
-        let text = side(self.cpus.driving, &[&format!("-P{port}"), "127.0.0.1"])?.finish()?;
+        let server = side(self.cpus.serving, &[&format!("-B{port}")]).until_listening(port)?;
+        let text = side(self.cpus.driving, &[&format!("-P{port}"), "127.0.0.1"]).finish()?;
         server.finish()?;
         // It prints two decimals, so the larger figure is the more exact.
         let micros = read_column(&text, "usec/xfer").zip(read_column(&text, "Mxfers/sec"));
@@ -232,13 +234,14 @@ impl Programs {
             command.args(["-c", &cpu.to_string(), "-p", &port.to_string()]);
             command
         };
-        let server = Process::start(&mut side(self.cpus.serving))?.until_listening(port)?;
+        let server = Process::start(side(self.cpus.serving)).until_listening(port)?;
         let is_pingpong = heat.kind == Kind::Pingpong;
         let mut client = side(self.cpus.driving);
         client.args(["-f", "-v", "-t", if is_pingpong { "tag_lat" } else { "tag_bw" }]);
         client.args([format!("-s{}", heat.size), format!("-R{}", PERCENTILES[percentile])]);
         client.args([format!("-n{iterations}"), format!("-w{}", iterations / 10)]);
-        let text = output(client.arg("127.0.0.1"))?;
+        client.arg("127.0.0.1");
+        let text = output(client)?;
         server.finish()?;
         let mut percentiles = [None; 3];
         percentiles[percentile] = read_column(&text, "percentile_lat").filter(|_| is_pingpong);
