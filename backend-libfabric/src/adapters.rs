@@ -2,8 +2,6 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::KnownProvider;
-
 /// An adapter that the kernel knows, whether or not libfabric can use it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -107,13 +105,6 @@ impl Adapter {
         let active = self.ports.iter().filter(|port| port.is_active());
         let gigabits = active.filter_map(|port| port.rate.split(' ').next()?.parse::<f32>().ok());
         gigabits.map(|gigabits| (gigabits * 1000.0) as u32).max().unwrap_or(0)
-    }
-}
-
-impl AdapterKind {
-    /// The providers that can drive such an adapter, best first.
-    pub fn providers(self) -> impl Iterator<Item = &'static KnownProvider> {
-        KnownProvider::all().iter().filter(move |row| row.adapters.contains(&self))
     }
 }
 

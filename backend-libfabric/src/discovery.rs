@@ -10,7 +10,7 @@ use crate::adapters::speed_of;
 use crate::ffi::{Info, Query};
 use crate::interpose::shm_space;
 use crate::providers::{Addressing, CONNECTIONLESS, RXM};
-use crate::{Adapter, KnownProvider, Library, Options, host};
+use crate::{Adapter, KnownProvider, Library, Options, process};
 
 /// Endpoint queues up to this depth need not be asked for.
 const USUAL_DEPTH: usize = 256;
@@ -110,7 +110,7 @@ impl Library {
 
     /// The usable answers to one query, in libfabric's order.
     pub(crate) fn ask(&self, query: &Query<'_>) -> Result<Vec<Info>, RawError> {
-        let ask = || host::keeping_handlers(|| self.api().query(query));
+        let ask = || process::keeping_handlers(|| self.api().query(query));
         let is_shm = KnownProvider::of(query.provider).addressing == Addressing::SharedMemory;
         let mut offers = match if is_shm { shm_space::asking(self.path(), ask) } else { ask() } {
             Err(raw) if raw.err == errno::ENODATA => Vec::new(),

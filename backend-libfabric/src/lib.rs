@@ -15,37 +15,33 @@
 mod adapters;
 mod connected;
 mod connectionless;
+pub mod diagnosis;
 mod discovery;
 #[allow(unsafe_code)]
 mod ffi;
 #[allow(unsafe_code)]
-mod host;
-#[allow(unsafe_code)]
 mod interpose;
 mod library;
 mod offload;
+mod open;
 mod options;
 mod os;
+#[allow(unsafe_code)]
+mod process;
 #[allow(unsafe_code)]
 mod provider;
 mod providers;
 mod settings;
+mod sync;
 mod traffic_class;
 mod workarounds;
 
 pub use adapters::{Adapter, AdapterKind, AdapterPort};
 pub use discovery::Device;
 pub use library::Library;
+pub use open::LibfabricTransport;
 pub use options::Options;
 pub use provider::LibfabricProvider;
 pub use providers::{KnownProvider, Weakness};
 pub use traffic_class::TrafficClass;
 pub use workarounds::Workaround;
-
-/// A transport over libfabric, from [`Options::open`].
-pub type LibfabricTransport = evfab_api::provider::Engine<LibfabricProvider>;
-
-/// Locks a mutex whose data stays valid when a holder panics.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

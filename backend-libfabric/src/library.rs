@@ -10,8 +10,9 @@ use libfabric_sys::LoadError;
 
 use crate::ffi::{Api, Query};
 use crate::interpose::sockets;
-use crate::settings::Intent;
-use crate::{Adapter, host, lock};
+use crate::settings::StartSettings;
+use crate::sync::lock;
+use crate::{Adapter, Workaround, process, workarounds};
 
 /// The variable that names the library when the program does not.
 const PATH_VARIABLE: &str = "EVFAB_LIBFABRIC";
@@ -58,39 +59,42 @@ struct Loaded {
 impl Library {
     /// Loads the file that `EVFAB_LIBFABRIC` names, or else the system's `libfabric.so.1`.
     pub fn load() -> Result<Self, SetupError> {
-        Self::load_for(None, Intent::default())
+        Self::load_for(None, StartSettings::default())
     }
 
     /// Loads this file and no other. Its code runs in your process, so trust it as you would one
     /// that you link.
     pub fn load_from(path: impl AsRef<Path>) -> Result<Self, SetupError> {
-        Self::load_for(Some(path.as_ref()), Intent::default())
+        Self::load_for(Some(path.as_ref()), StartSettings::default())
     }
 
-    pub(crate) fn load_for(file: Option<&Path>, intent: Intent<'_>) -> Result<Self, SetupError> {
+    pub(crate) fn load_for(
+        file: Option<&Path>,
+        settings: StartSettings<'_>,
+    ) -> Result<Self, SetupError> {
         let variable = std::env::var_os(PATH_VARIABLE).filter(|path| !path.is_empty());
         let Some(file) = file.or(variable.as_deref().map(Path::new)) else {
-            return Self::start(Path::new(DEFAULT_NAME), &NOT_INSTALLED, intent);
+            return Self::start(Path::new(DEFAULT_NAME), &NOT_INSTALLED, settings);
         };
         // A bare name would be searched for, and could match another library that is loaded.
         let file = std::path::absolute(file).unwrap_or_else(|_| Path::new(".").join(file));
-        Self::start(&file, &BAD_FILE, intent)
+        Self::start(&file, &BAD_FILE, settings)
     }
 
     fn start(
         path: &Path,
         if_absent: &'static Cause,
-        intent: Intent<'_>,
+        settings: StartSettings<'_>,
     ) -> Result<Self, SetupError> {
         let mut loaded = lock(&LOADED);
         if let Some((_, library)) = loaded.iter().find(|(name, _)| name == path) {
             return Ok(*library);
         }
         let first = loaded.first().map(|(_, library)| *library);
-        let variables = intent.variables(&Adapter::all());
+        let variables = settings.variables(&Adapter::all());
         let api = starting(&variables, || Api::load(path))
             .map_err(|error| explain(path, &error, if_absent, first))?;
-        host::exit::guard_library();
+        process::exit::guard_library();
         let (version, file) = (api.version(), api.file().unwrap_or_else(|| path.into()));
         if version < OLDEST {
             let found = format!("{file:?} is {}.{}", version.0, version.1);
@@ -99,7 +103,7 @@ impl Library {
         sockets::install(&file);
         // Under another name, the same file has started already, and has read its settings then.
         let earlier = loaded.iter().map(|(_, library)| *library).find(|known| known.path() == file);
-        let rnr_code = intent.rnr_code;
+        let rnr_code = settings.rnr_code;
         let library = earlier.unwrap_or_else(|| {
             Self(Box::leak(Box::new(Loaded { api, path: file, version, rnr_code })))
         });
@@ -123,6 +127,16 @@ impl Library {
         self.0.version
     }
 
+    /// The workarounds for `provider` that are switched off, because evfab was not checked against
+    /// this version's private layouts.
+    pub fn workarounds_off(&self, provider: &str) -> impl Iterator<Item = &'static Workaround> {
+        workarounds::off(provider, self.version())
+    }
+
+    pub(crate) fn file_and_version(self) -> (&'static Path, (u32, u32)) {
+        (&self.0.path, self.0.version)
+    }
+
     pub(crate) fn rnr_code(&self) -> Option<u8> {
         self.0.rnr_code
     }
@@ -135,7 +149,9 @@ impl Library {
 /// Runs code of a library that may read its settings and install signal handlers.
 fn starting<R>(variables: &[(&str, String)], action: impl FnOnce() -> R) -> R {
     let variables: Vec<_> = variables.iter().map(|(name, value)| (*name, &**value)).collect();
-    host::keeping_handlers(|| host::with_variables(&variables, || host::uninterrupted(action)))
+    process::keeping_handlers(|| {
+        process::with_variables(&variables, || process::uninterrupted(action))
+    })
 }
 
 fn explain(

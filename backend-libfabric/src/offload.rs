@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
-use crate::lock;
+use crate::sync::lock;
 
 /// Threads of one transport. They start on demand, and end when there is nothing to do. A connect to
 /// a dead host can hold one for seconds, so there are enough for a large cluster that is down.

@@ -2,15 +2,15 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use evfab_api::provider::Engine;
 use evfab_api::{SetupError, TransportOptions};
 
-use crate::settings::{Intent, rnr_code};
-use crate::{LibfabricProvider, LibfabricTransport, Library, TrafficClass};
+use crate::settings::{StartSettings, rnr_code};
+use crate::{Library, TrafficClass};
 
 /// Which libfabric, provider and device to open. What is left out, evfab picks;
 /// [`Transport::info`](evfab_api::Transport::info) then says what it picked.
 #[derive(Clone, Debug, Default)]
+#[doc(alias("fi_getinfo", "hints"))]
 pub struct Options {
     library: Option<Library>,
     library_file: Option<PathBuf>,
@@ -98,31 +98,20 @@ impl Options {
     }
 
     /// For a thread that never sleeps: the completion queue gets no wait descriptor, which is faster
-    /// on tcp. Sleeping still works, but by naps, as
+    /// on tcp. Sleeping still works, but in short steps, as
     /// [`PROVIDER_WAKES`](evfab_api::Capabilities::PROVIDER_WAKES) is then not declared.
     #[must_use]
     pub fn for_busy_polling(self) -> Self {
         Self { busy_poll: true, ..self }
     }
 
-    /// Opens a transport for the calling thread.
-    pub fn open(&self) -> Result<LibfabricTransport, SetupError> {
-        Ok(Engine::new(self.open_provider()?, &self.transport))
-    }
-
-    /// Opens only the layer below the engine, to wrap it in
-    /// [`Faulty`](evfab_api::provider::Faulty) or to study it.
-    pub fn open_provider(&self) -> Result<LibfabricProvider, SetupError> {
-        LibfabricProvider::open(self.load_library()?, self)
-    }
-
     /// The library that [`open`](Self::open) uses. If this loads it, it starts with the settings that
     /// suit these options.
     pub fn load_library(&self) -> Result<Library, SetupError> {
         let rnr_code = self.receiver_not_ready_delay.map(rnr_code).transpose()?;
-        let intent = Intent { provider: self.provider.as_deref(), rnr_code };
-        let load = || Library::load_for(self.library_file.as_deref(), intent);
+        let settings = StartSettings { provider: self.provider.as_deref(), rnr_code };
+        let load = || Library::load_for(self.library_file.as_deref(), settings);
         let library = self.library.map_or_else(load, Ok)?;
-        intent.check(library).map(|()| library)
+        settings.check(library.rnr_code(), library).map(|()| library)
     }
 }

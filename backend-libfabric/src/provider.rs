@@ -1,6 +1,5 @@
 //! One provider type for every kind of endpoint.
 
-use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
@@ -19,6 +18,8 @@ use crate::os::{is_local, source_towards};
 use crate::{Library, Options};
 
 /// The [`Provider`] over libfabric, from [`Options::open_provider`].
+#[derive(derive_more::Debug)]
+#[debug("LibfabricProvider({})", self.info())]
 pub struct LibfabricProvider(Endpoints);
 
 enum Endpoints {
@@ -47,12 +48,6 @@ impl LibfabricProvider {
         }
         tracing::debug!(transport = %provider.info(), %library, "opened");
         Ok(provider)
-    }
-}
-
-impl fmt::Debug for LibfabricProvider {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "LibfabricProvider({})", self.info())
     }
 }
 

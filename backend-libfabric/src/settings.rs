@@ -1,12 +1,13 @@
 //! The variables that libfabric reads once, as it starts.
 
+use std::fmt::Display;
 use std::time::Duration;
 
 use evfab_api::provider::Cause;
 use evfab_api::{ErrorKind, SetupError, Step};
 
 use crate::providers::When;
-use crate::{Adapter, AdapterKind, KnownProvider, Library, host};
+use crate::{Adapter, AdapterKind, KnownProvider, process};
 
 const RNR_TIMER: &str = "FI_VERBS_MIN_RNR_TIMER";
 /// InfiniBand's receiver-not-ready delays in tens of microseconds, for the codes 1 to 31 and then 0.
@@ -36,17 +37,21 @@ pub(crate) fn rnr_code(delay: Duration) -> Result<u8, SetupError> {
 
 /// What the caller who starts a library means to do with it.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Intent<'a> {
+pub(crate) struct StartSettings<'a> {
     pub(crate) provider: Option<&'a str>,
     pub(crate) rnr_code: Option<u8>,
 }
 
-impl Intent<'_> {
+impl StartSettings<'_> {
     /// Refuses a library that was started with other settings than these.
-    pub(crate) fn check(&self, library: Library) -> Result<(), SetupError> {
+    pub(crate) fn check(
+        &self,
+        started_with: Option<u8>,
+        library: impl Display,
+    ) -> Result<(), SetupError> {
         let by_user = || std::env::var(RNR_TIMER).ok()?.trim().parse().ok();
         match self.rnr_code {
-            Some(code) if library.rnr_code().or_else(by_user) != Some(code) => {
+            Some(code) if started_with.or_else(by_user) != Some(code) => {
                 Err(STARTED_EARLIER.at(Step::Open).explain(library.to_string()))
             }
             _ => Ok(()),
@@ -73,7 +78,7 @@ impl Intent<'_> {
         all.filter(|(row, variable)| match variable.when {
             When::Always => true,
             When::ForItsAdapters => driver == Some(row.name()),
-            When::ForSoftRoce => only_soft_roce && !host::is_set(variable.name),
+            When::ForSoftRoce => only_soft_roce && !process::is_set(variable.name),
             When::ForRxm => false,
         })
         .map(|(_, variable)| (variable.name, variable.value.into()))
@@ -100,7 +105,7 @@ mod tests {
         ] {
             let adapter = |&kind| Adapter { name: String::new(), kind, ports: Vec::new() };
             let adapters: Vec<_> = kinds.iter().map(adapter).collect();
-            let variables = Intent { provider, rnr_code: None }.variables(&adapters);
+            let variables = StartSettings { provider, rnr_code: None }.variables(&adapters);
             let off = variables.contains(&("FI_MR_CACHE_MAX_COUNT", "0".into()));
             assert_eq!(off, is_off, "{kinds:?} {provider:?}");
         }

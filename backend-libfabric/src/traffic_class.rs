@@ -7,20 +7,12 @@ use evfab_api::provider::Cause;
 use evfab_api::{ErrorKind, SetupError, Step};
 use libfabric_sys as sys;
 
-use crate::KnownProvider;
-use crate::providers::Marking;
+pub(crate) const MAX_DSCP: u8 = 63;
 
-const MAX_DSCP: u8 = 63;
-
-static NOT_A_CLASS: Cause = Cause::lasting(
+pub(crate) static NOT_A_CLASS: Cause = Cause::lasting(
     ErrorKind::InvalidInput,
     "it is not a traffic class",
     "Give dscp:0 to dscp:63, best-effort, low-latency, dedicated-access or bulk-data",
-);
-static NOT_TAKEN: Cause = Cause::lasting(
-    ErrorKind::Unsupported,
-    "the provider cannot use this traffic class",
-    "Choose one that it takes, or leave the class to the site's default",
 );
 
 /// The class of service for [`Options::traffic_class`](crate::Options::traffic_class).
@@ -64,26 +56,6 @@ impl TrafficClass {
     /// The byte of the IP header for a DSCP value.
     pub(crate) fn type_of_service(self) -> Option<u8> {
         if let Self::Dscp(dscp) = self { Some(dscp << 2) } else { None }
-    }
-
-    /// Providers ignore a class that they do not know, and a lossless network would then drop packets.
-    pub(crate) fn check(self, backend: &str, is_connectionless: bool) -> Result<(), SetupError> {
-        if matches!(self, Self::Dscp(dscp) if dscp > MAX_DSCP) {
-            return Err(NOT_A_CLASS.at(Step::Open).explain(self.to_string()));
-        }
-        let taken = match KnownProvider::of(backend).marking {
-            Marking::Needless => return Ok(()),
-            Marking::Labels(labels) if labels.contains(&self) => return Ok(()),
-            Marking::Labels(labels) => {
-                labels.iter().map(Self::to_string).collect::<Vec<_>>().join(", ")
-            }
-            Marking::Dscp if !is_connectionless => match self {
-                Self::Dscp(_) => return Ok(()),
-                _ => format!("dscp:0 to dscp:{MAX_DSCP}"),
-            },
-            Marking::Dscp | Marking::Unsupported => "none".into(),
-        };
-        Err(NOT_TAKEN.at(Step::Open).explain(format!("{self} was given; {backend} takes {taken}")))
     }
 }
 

@@ -15,7 +15,7 @@ fn on_many_channels(
     providers: impl IntoIterator<Item = &'static str>,
     count: usize,
     size: usize,
-    round: impl Fn(&mut Ends, &Link<LibfabricTransport>, &[Pool; 2]),
+    round: impl Fn(&mut Ends, &ChannelPair<LibfabricTransport>, &[Pool; 2]),
 ) {
     for provider in providers {
         let mut pair = pair_on(provider);

@@ -53,7 +53,7 @@ fn poll_until(pair: &mut Fabrics, holds: impl Fn(&Fabrics) -> bool) {
 }
 
 /// Aborts both ends, and forgets their events.
-fn end_link(pair: &mut Fabrics, link: Link<LibfabricTransport>) {
+fn end_link(pair: &mut Fabrics, link: ChannelPair<LibfabricTransport>) {
     let left = pair.ends.each_ref().map(|end| end.counters().channels - 1);
     drop(link);
     poll_until(pair, |pair| pair.ends.each_ref().map(|end| end.counters().channels) == left);
@@ -141,7 +141,7 @@ fn efa_and_cxi_are_used_as_their_source_requires() {
                 end_link(&mut pair, link);
                 pair.idle(MOMENT);
             }
-            assert_eq!(state.load_u64(TRAFFIC_CLASS).unwrap(), label.into());
+            assert_eq!(state.load_u64(TRAFFIC_CLASS).unwrap(), u64::from(label));
             let error = options.traffic_class(TrafficClass::Dscp(26)).open().unwrap_err();
             assert!(error.to_string().contains("takes best-effort, low-latency"), "{error}");
         }

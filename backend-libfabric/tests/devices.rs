@@ -44,7 +44,7 @@ fn link_to(
     acceptor: &<LibfabricTransport as Transport>::Acceptor,
     ip: IpAddr,
     timeout: Duration,
-) -> Link<LibfabricTransport> {
+) -> ChannelPair<LibfabricTransport> {
     let address = SocketAddr::new(ip, acceptor.local_addr().port()).into();
     let outgoing = pair.ends[0].connect(&address, &ConnectOptions::new().timeout(timeout)).unwrap();
     let EventKind::Request(request) = pair.next(1, acceptor.id()).unwrap() else {

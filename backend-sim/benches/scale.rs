@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use evfab_api::prelude::*;
 use evfab_api::{AcceptOptions, ConnectOptions, EventKind, Time};
-use evfab_sim::{Node, Profile, Simulation, next_events};
+use evfab_sim::{Node, Profile, Simulation, wait_for_events};
 use rustix::time::{ClockId, clock_gettime};
 
 const PORT: u16 = 7000;
@@ -55,7 +55,7 @@ async fn member(
     }
     transport.set_timer(round_start(0), 0);
     loop {
-        next_events(&transport, &mut events).await;
+        wait_for_events(&transport, &mut events).await;
         for event in events.drain(..) {
             let context = event.context as usize;
             match event.kind {

@@ -8,8 +8,9 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::fault::{Site, Trigger};
-use crate::{Fault, FaultKind, Profile, RegistrationCause, nanos};
+use crate::fault::{FaultPoint, Trigger};
+use crate::numbers::nanos;
+use crate::{Fault, FaultKind, Profile, RegistrationCause};
 
 const MAX_INTENSITY: u32 = 1000;
 
@@ -60,14 +61,14 @@ impl Chaos {
 }
 
 /// A [`Chaos`] at work. It has its own random numbers, so a replay without it runs the same.
-pub(crate) struct Dice {
+pub(crate) struct ChaosState {
     chaos: Chaos,
     profile: Profile,
     pub(crate) end: Time,
     pub(crate) random: ChaCha8Rng,
 }
 
-impl Dice {
+impl ChaosState {
     pub(crate) fn new(mut chaos: Chaos, seed: u64, profile: Profile, now: Time) -> Self {
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         random.set_stream(now.as_nanos().saturating_add(1));
@@ -88,11 +89,14 @@ impl Dice {
                 let start = self.random.random_range(1..span - 1);
                 let mut fault = self.settings(Fault::new(kind, node), span - start);
                 // Some sites are passed only at the start, which a random time would miss.
-                fault.trigger = match kind.site() {
-                    Some(site) if self.random.random() => {
-                        let most =
-                            if matches!(site, Site::Post | Site::Completion) { 200 } else { 4 };
-                        Trigger::Nth(counts[site as usize] + self.random.random_range(1..=most))
+                fault.trigger = match kind.point() {
+                    Some(point) if self.random.random() => {
+                        let most = if matches!(point, FaultPoint::Post | FaultPoint::Completion) {
+                            200
+                        } else {
+                            4
+                        };
+                        Trigger::Nth(counts[point as usize] + self.random.random_range(1..=most))
                     }
                     _ => Trigger::At(now + Duration::from_nanos(start)),
                 };

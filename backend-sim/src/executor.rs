@@ -1,7 +1,6 @@
 //! Keeps the tasks, and knows which of them are ready.
 
 use std::cell::{Cell, RefCell};
-use std::fmt;
 use std::future::poll_fn;
 use std::panic::Location;
 use std::pin::Pin;
@@ -15,8 +14,8 @@ use evfab_api::{Event, Transport};
 use rand::Rng;
 use rand::seq::SliceRandom;
 
-use crate::lock;
 use crate::runtime::Runtime;
+use crate::sync::lock;
 
 pub(crate) type BoxFuture = Pin<Box<dyn Future<Output = ()>>>;
 
@@ -188,9 +187,9 @@ struct Outcome<T> {
 }
 
 /// Marks the end of a task, whether it finished or was dropped.
-struct Farewell<T>(Rc<Outcome<T>>);
+struct EndGuard<T>(Rc<Outcome<T>>);
 
-impl<T> Drop for Farewell<T> {
+impl<T> Drop for EndGuard<T> {
     fn drop(&mut self) {
         self.0.ended.set(true);
         self.0.waiter.take().into_iter().for_each(Waker::wake);
@@ -198,6 +197,8 @@ impl<T> Drop for Farewell<T> {
 }
 
 /// A task's result as a future: `None` if its node crashed first. Dropping this lets it run on.
+#[derive(derive_more::Debug)]
+#[debug("Task(ended {:?})", self.0.ended.get())]
 pub struct Task<T>(Rc<Outcome<T>>);
 
 impl<T: 'static> Task<T> {
@@ -211,10 +212,10 @@ impl<T: 'static> Task<T> {
             waiter: Cell::new(None),
             runtime: Rc::downgrade(runtime),
         });
-        let farewell = Farewell(outcome.clone());
+        let end_guard = EndGuard(outcome.clone());
         let wrapped = async move {
-            let farewell = farewell;
-            farewell.0.value.set(Some(future.await));
+            let end_guard = end_guard;
+            end_guard.0.value.set(Some(future.await));
         };
         (Self(outcome), Box::pin(wrapped))
     }
@@ -238,17 +239,14 @@ impl<T> Future for Task<T> {
     }
 }
 
-impl<T> fmt::Debug for Task<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Task").field("ended", &self.0.ended.get()).finish()
-    }
-}
-
 /// [`TransportExt::next_events`](evfab_api::TransportExt::next_events) for a task: polls until
 /// there are events, lets other nodes run in between, and returns how many it appended.
 ///
 /// This is all that poll-style code needs to run on many nodes. Cancel safe.
-pub async fn next_events<T: Transport + ?Sized>(transport: &T, events: &mut Vec<Event>) -> usize {
+pub async fn wait_for_events<T: Transport + ?Sized>(
+    transport: &T,
+    events: &mut Vec<Event>,
+) -> usize {
     poll_fn(|cx| match transport.poll(events) {
         0 => {
             if transport.poll_wait(cx).is_ready() {

@@ -8,7 +8,7 @@ use evfab_api::{RawError, Time};
 
 /// Something that a node does again and again, and that a fault can hit the nth time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Site {
+pub(crate) enum FaultPoint {
     Resolve,
     Connect,
     Accept,
@@ -18,12 +18,12 @@ pub(crate) enum Site {
     Completion,
 }
 
-impl Site {
+impl FaultPoint {
     pub(crate) const COUNT: usize = Self::Completion as usize + 1;
 }
 
 macro_rules! kinds {
-    ($($(#[$doc:meta])* $variant:ident = $name:literal, $site:expr, $keys:expr;)*) => {
+    ($($(#[$doc:meta])* $variant:ident = $name:literal, $point:expr, $keys:expr;)*) => {
         /// A kind of [`Fault`].
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         #[non_exhaustive]
@@ -43,9 +43,9 @@ macro_rules! kinds {
             }
 
             /// `None` for the kinds that happen at a time, whatever the node does.
-            pub(crate) const fn site(self) -> Option<Site> {
+            pub(crate) const fn point(self) -> Option<FaultPoint> {
                 match self {
-                    $(Self::$variant => $site,)*
+                    $(Self::$variant => $point,)*
                 }
             }
 
@@ -61,25 +61,25 @@ macro_rules! kinds {
 
 kinds! {
     /// Looking up a host name fails.
-    ResolveError = "resolve-error", Some(Site::Resolve), &[];
+    ResolveError = "resolve-error", Some(FaultPoint::Resolve), &[];
     /// An attempt to connect ends in an EQ error before its request leaves.
-    ConnectError = "connect-error", Some(Site::Connect), &["err", "prov_errno", "data"];
+    ConnectError = "connect-error", Some(FaultPoint::Connect), &["err", "prov_errno", "data"];
     /// An accepted endpoint gets an EQ error before its answer leaves.
-    AcceptError = "accept-error", Some(Site::Accept), &["err", "prov_errno"];
+    AcceptError = "accept-error", Some(FaultPoint::Accept), &["err", "prov_errno"];
     /// The last step of a handshake, on either side, gives an EQ error in place of "connected".
-    HandshakeError = "handshake-error", Some(Site::Handshake), &["err", "prov_errno", "data"];
+    HandshakeError = "handshake-error", Some(FaultPoint::Handshake), &["err", "prov_errno", "data"];
     /// The node's listener on the lowest port gets an EQ error.
     ListenerError = "listener-error", None, &["err", "prov_errno"];
     /// A connected channel gets an EQ error.
     ChannelError = "channel-error", None, &["peer", "err", "prov_errno"];
     /// A completion becomes a CQ error, and its endpoint fails.
-    CompletionError = "completion-error", Some(Site::Completion), &["err", "prov_errno"];
+    CompletionError = "completion-error", Some(FaultPoint::Completion), &["err", "prov_errno"];
     /// A registration fails.
-    RegistrationError = "registration-error", Some(Site::Registration), &["cause"];
+    RegistrationError = "registration-error", Some(FaultPoint::Registration), &["cause"];
     /// A burst of posts is answered with `EAGAIN`.
-    Busy = "busy", Some(Site::Post), &["count"];
+    Busy = "busy", Some(FaultPoint::Post), &["count"];
     /// A completion shows up late, and others overtake it.
-    LateCompletion = "late-completion", Some(Site::Completion), &["delay"];
+    LateCompletion = "late-completion", Some(FaultPoint::Completion), &["delay"];
     /// The node's packets and wake-ups are delayed.
     SlowNode = "slow-node", None, &["for", "delay"];
     /// Nothing passes between the node and a peer, or all peers, and nobody is told.
@@ -197,7 +197,7 @@ impl Fault {
     /// completion, counted from 1 over the whole run. Other kinds have nothing to count.
     #[must_use]
     pub fn nth(self, nth: u64) -> Self {
-        if self.kind.site().is_none() {
+        if self.kind.point().is_none() {
             return self;
         }
         Self { trigger: Trigger::Nth(nth.max(1)), ..self }

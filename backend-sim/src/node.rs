@@ -1,4 +1,3 @@
-use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::panic::Location;
 use std::rc::Rc;
@@ -11,7 +10,8 @@ use crate::runtime::{Program, Runtime};
 use crate::{SimProvider, SimTransport, Task};
 
 /// A simulated host with one link to the switch, from [`Simulation::add_node`](crate::Simulation::add_node).
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Node({} at {})", self.name, self.ip)]
 pub struct Node {
     runtime: Rc<Runtime>,
     host: usize,
@@ -45,6 +45,15 @@ impl Node {
     }
 
     /// Opens a transport. Each one is like a process of its own.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use evfab::Transport;
+    ///
+    /// let transport = evfab::sim::Simulation::new(1).add_node("builder").open();
+    /// assert_eq!(transport.info().backend, "sim");
+    /// ```
     pub fn open(&self) -> SimTransport {
         self.open_with(&TransportOptions::default())
     }
@@ -139,11 +148,5 @@ impl Node {
     /// Runs code outside a task in a `tracing` span with the node and the virtual time, as tasks are.
     pub fn in_span<R>(&self, work: impl FnOnce() -> R) -> R {
         self.runtime.span(Some(self.host)).in_scope(work)
-    }
-}
-
-impl fmt::Debug for Node {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Node({} at {})", self.name, self.ip)
     }
 }

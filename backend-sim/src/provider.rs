@@ -1,7 +1,6 @@
 //! The `Provider` trait, as thin calls into the world.
 
 use std::cell::RefMut;
-use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
@@ -15,9 +14,14 @@ use crate::runtime::Runtime;
 use crate::sleeper::SimSleeper;
 use crate::world::{Transfer, World};
 
+/// A transport in the simulator, from [`Node::open`](crate::Node::open).
+pub type SimTransport = evfab_api::provider::Engine<SimProvider>;
+
 /// One process's view of the simulated fabric, from [`Node::open_provider`](crate::Node::open_provider).
 ///
 /// Dropping it looks to its peers like the end of its process.
+#[derive(derive_more::Debug)]
+#[debug("SimProvider({} at {})", self.info.backend, self.info.local_ip)]
 pub struct SimProvider {
     runtime: Rc<Runtime>,
     host: usize,
@@ -229,11 +233,5 @@ unsafe impl Provider for SimProvider {
 impl Drop for SimProvider {
     fn drop(&mut self) {
         self.world().remove_process(self.process);
-    }
-}
-
-impl fmt::Debug for SimProvider {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "SimProvider({} at {})", self.info.backend, self.info.local_ip)
     }
 }

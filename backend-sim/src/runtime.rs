@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use evfab_api::Time;
 
 use crate::executor::{BoxFuture, Executor};
-use crate::foreign::ForeignWatch;
+use crate::foreign_executor::ForeignWatch;
 use crate::world::{Order, World, listing};
 
 /// Rounds of tasks at one instant, after which they count as a busy loop and time passes.
@@ -55,7 +55,7 @@ impl Runtime {
             self.run_round(None);
             let finished = done();
             if finished || self.executor.has_ready() {
-                self.count_restless_round();
+                self.count_fruitless_round();
             } else {
                 self.restless_rounds.set(0);
                 self.advance(&done);
@@ -66,7 +66,7 @@ impl Runtime {
         }
     }
 
-    fn count_restless_round(&self) {
+    fn count_fruitless_round(&self) {
         let rounds = self.restless_rounds.get().saturating_add(1);
         self.restless_rounds.set(rounds);
         if let Some(turns) = rounds.checked_sub(ROUNDS_PER_INSTANT) {

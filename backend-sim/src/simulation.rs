@@ -31,7 +31,16 @@ impl Drop for Owner {
 pub struct Simulation(Rc<Owner>);
 
 impl Simulation {
-    /// A simulation with the default [`Profile`].
+    /// A simulation with the default [`Profile`]. The same seed gives the same run.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// let simulation = evfab::sim::Simulation::new(1);
+    /// let hour = std::time::Duration::from_secs(3600);
+    /// simulation.block_on(simulation.sleep(hour)); // takes no real time
+    /// assert_eq!(simulation.now(), evfab::Time::ZERO + hour);
+    /// ```
     pub fn new(seed: u64) -> Self {
         Self::with_profile(seed, Profile::default())
     }
@@ -86,11 +95,19 @@ impl Simulation {
         self.runtime().patience.set(patience);
     }
 
-    /// Adds a host with an IP address of its own.
+    /// Adds a host with an IP address of its own. Other nodes can reach it by `name`.
     ///
     /// # Panics
     ///
     /// If `name` is taken or is no host name, or if there are 65,536 nodes already.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// let simulation = evfab::sim::Simulation::new(1);
+    /// let builder = simulation.add_node("builder");
+    /// assert_eq!(builder.address(7000).to_string(), "10.0.0.1:7000");
+    /// ```
     #[track_caller]
     pub fn add_node(&self, name: &str) -> Node {
         let allowed = "letters, digits, '-', '_' and '.', and more than digits alone";

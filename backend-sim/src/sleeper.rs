@@ -7,23 +7,23 @@ use std::task::Waker;
 use evfab_api::Time;
 use evfab_api::provider::{Armed, Sleep, Sleeper};
 
-use crate::lock;
 use crate::runtime::Runtime;
-use crate::world::Bell;
+use crate::sync::lock;
+use crate::world::WakeFlag;
 
 /// Sleeps in virtual time: to block is to run the rest of the simulation.
 pub(crate) struct SimSleeper {
     runtime: Rc<Runtime>,
     key: usize,
-    bell: Arc<Bell>,
+    wake_flag: Arc<WakeFlag>,
     /// Present if a user's executor may sleep on it.
     _handed_out: Option<Rc<()>>,
 }
 
 impl SimSleeper {
     pub(crate) fn new(runtime: Rc<Runtime>, key: usize, process: Option<usize>) -> Self {
-        let bell = runtime.world.borrow_mut().adopt_sleeper(key, process);
-        Self { runtime, key, bell, _handed_out: None }
+        let wake_flag = runtime.world.borrow_mut().adopt_sleeper(key, process);
+        Self { runtime, key, wake_flag, _handed_out: None }
     }
 
     /// One that belongs to no transport.
@@ -40,7 +40,7 @@ impl SimSleeper {
     }
 
     pub(crate) fn is_over(&self) -> bool {
-        self.bell.rung.load(SeqCst) || !self.runtime.world.borrow().is_armed(self.key)
+        self.wake_flag.rung.load(SeqCst) || !self.runtime.world.borrow().is_armed(self.key)
     }
 }
 
@@ -50,7 +50,7 @@ impl Sleeper for SimSleeper {
     }
 
     fn waker(&self) -> Waker {
-        self.bell.clone().into()
+        self.wake_flag.clone().into()
     }
 
     fn fd(&self) -> Option<BorrowedFd<'_>> {
@@ -68,14 +68,14 @@ impl Sleeper for SimSleeper {
     fn block(&self) {
         self.runtime.run_until(|| self.is_over());
         self.runtime.world.borrow_mut().disarm(self.key);
-        self.bell.rung.store(false, SeqCst);
+        self.wake_flag.rung.store(false, SeqCst);
     }
 
     fn notify(&self, waker: &Waker) {
-        let earlier = lock(&self.bell.task).replace(waker.clone());
+        let earlier = lock(&self.wake_flag.task).replace(waker.clone());
         drop(earlier);
         if self.is_over() {
-            self.bell.wake_task();
+            self.wake_flag.wake_task();
         }
     }
 

@@ -34,6 +34,8 @@ struct Member {
 /// Rank 0's view of a run. It starts processes on any rank.
 ///
 /// Methods that take a rank panic if the run has no such rank.
+#[derive(derive_more::Debug)]
+#[debug("Coordinator")]
 pub struct Coordinator {
     members: Vec<Member>,
     /// The providers to run on.
@@ -352,12 +354,6 @@ fn commonest_best<'a>(hosts: impl Iterator<Item = &'a Host> + Clone) -> Option<S
     let votes = |host| hosts.clone().filter(|other| best(other) == best(host)).count();
     let offering = hosts.clone().filter(|host| best(host).is_some());
     offering.max_by_key(|host| (votes(host), host.software.backends.len())).and_then(best).cloned()
-}
-
-impl std::fmt::Debug for Coordinator {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Coordinator").finish_non_exhaustive()
-    }
 }
 
 #[cfg(test)]

@@ -15,6 +15,8 @@ use crate::program::Program;
 use crate::{host, member, network, stderr};
 
 /// The command that all ranks run.
+#[derive(derive_more::Debug)]
+#[debug("Job")]
 pub struct Job {
     program: Arc<dyn Program>,
     command: String,
@@ -100,11 +102,5 @@ impl Job {
         ending.failure.map_or(Ok(()), |failure| {
             Err(if membership.is_pair { failure } else { failure.without_message() })
         })
-    }
-}
-
-impl std::fmt::Debug for Job {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Job").finish_non_exhaustive()
     }
 }

@@ -45,6 +45,8 @@ pub struct RankOptions {
 }
 
 /// This process's place in a run across hosts.
+#[derive(derive_more::Debug)]
+#[debug("Membership")]
 pub struct Membership {
     /// Its rank, from 0.
     pub rank: usize,
@@ -272,11 +274,5 @@ impl Membership {
         Err(Failure::Run(format!(
             "rank {rank} gives up, as rank 0 did not start within {start_timeout:?}"
         )))
-    }
-}
-
-impl std::fmt::Debug for Membership {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Membership").finish_non_exhaustive()
     }
 }

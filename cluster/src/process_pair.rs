@@ -14,6 +14,8 @@ use crate::program::Task;
 const TIME_FOR_SECOND_OPINION: Duration = Duration::from_millis(300);
 
 /// Two processes on two ranks that work with each other. Dropping it kills both.
+#[derive(derive_more::Debug)]
+#[debug("ProcessPair")]
 pub struct ProcessPair<'a> {
     coordinator: &'a Coordinator,
     provider: &'a str,
@@ -78,11 +80,5 @@ impl<'a> ProcessPair<'a> {
             }
             _ => first,
         }
-    }
-}
-
-impl std::fmt::Debug for ProcessPair<'_> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("ProcessPair").finish_non_exhaustive()
     }
 }

@@ -1,13 +1,12 @@
 //! One case: its two sides, and what it needs.
 
-use std::fmt;
 use std::time::Duration;
 
 use evfab_api::{Capabilities, TransportOptions};
 
 use crate::Role;
 use crate::side::Side;
-use crate::stage::LocalFuture;
+use crate::side_host::LocalFuture;
 use crate::verdict::Verdict;
 
 const DEADLINE: Duration = Duration::from_secs(30);
@@ -15,6 +14,8 @@ const DEADLINE: Duration = Duration::from_secs(30);
 type Body = Box<dyn for<'a> Fn(&'a mut Side) -> LocalFuture<'a, Verdict> + Send + Sync>;
 
 /// One check of one line of the contract.
+#[derive(derive_more::Debug)]
+#[debug("Case({}, line {})", self.name, self.line)]
 pub struct Case {
     name: &'static str,
     line: u8,
@@ -107,11 +108,5 @@ impl Case {
             Role::Client => (self.client)(side),
             Role::Server => (self.server)(side),
         }
-    }
-}
-
-impl fmt::Debug for Case {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Case({}, line {})", self.name, self.line)
     }
 }

@@ -29,13 +29,13 @@ mod case;
 mod cases;
 mod figures;
 mod harness;
-mod kit;
 pub mod measure;
 pub mod report;
 mod results;
 mod side;
+mod side_host;
 mod skips;
-mod stage;
+mod steps;
 
 pub use case::Case;
 pub use cases::{case, cases};

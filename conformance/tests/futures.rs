@@ -20,7 +20,7 @@ const LARGE: usize = 1 << 20;
 const MINUTE: Duration = Duration::from_secs(60);
 
 type Net = AsyncTransport<BoxTransport>;
-type Link = [AsyncChannel<BoxTransport>; 2];
+type ChannelPair = [AsyncChannel<BoxTransport>; 2];
 
 /// One transport on each backend. It plays both ends, so that one driver serves the test.
 fn networks() -> impl Iterator<Item = Net> {
@@ -41,7 +41,7 @@ fn any_port(net: &Net) -> Address {
     SocketAddr::new(net.transport().info().local_ip, 0).into()
 }
 
-async fn link(net: &Net) -> Link {
+async fn link(net: &Net) -> ChannelPair {
     let acceptor = net.listen(&any_port(net)).unwrap();
     let (address, options) = (acceptor.local_addr().into(), ConnectOptions::new().timeout(MINUTE));
     let (outgoing, incoming) = zip(net.connect(&address, &options), acceptor.accept_next()).await;
@@ -103,8 +103,8 @@ fn a_stream_runs_on_a_plain_executor_and_on_tokio() {
 #[case::drive_on_tokio(async |_: &Simulation, net: &Net| net.drive_on_tokio(link(net)).await)]
 #[case::sleep(async |sim: &Simulation, _: &Net| sim.sleep(MINUTE).await)]
 #[case::task(async |sim: &Simulation, _: &Net| sim.spawn(async {}).await)]
-#[case::next_events(async |_: &Simulation, net: &Net| {
-    evfab_sim::next_events(net.transport(), &mut Vec::new()).await
+#[case::wait_for_events(async |_: &Simulation, net: &Net| {
+    evfab_sim::wait_for_events(net.transport(), &mut Vec::new()).await
 })]
 fn the_simulator_names_an_executor_that_does_not_run_it<R>(
     #[case] wait: impl AsyncFn(&Simulation, &Net) -> R,

@@ -4,14 +4,14 @@
 
 use std::net::SocketAddr;
 
-use evfab_api::prelude::*;
-use evfab_api::{AcceptOptions, ConnectOptions, EventKind, ReceivePool, SetupError};
+use evfab::prelude::*;
+use evfab::{AcceptOptions, ConnectOptions, EventKind, ReceivePool, SetupError};
 
 const SENDER: u64 = 1;
 const RECEIVER: u64 = 2;
 
 fn main() -> Result<(), SetupError> {
-    let transport = evfab_libfabric::Options::new().open()?;
+    let transport = evfab::libfabric::Options::new().open()?;
     let outgoing = transport.pool(10, 4096)?;
     let incoming = ReceivePool::new(transport.pool(4, 4096)?, 1)?;
     let acceptor = transport.listen(&SocketAddr::new(transport.info().local_ip, 0).into(), 0)?;

@@ -7,15 +7,15 @@ use std::io::{Read, Write};
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 
-use evfab_api::prelude::*;
-use evfab_api::{AcceptOptions, ConnectOptions, EventKind};
+use evfab::prelude::*;
+use evfab::{AcceptOptions, ConnectOptions, EventKind};
 use rustix::event::epoll::{self, EventData, EventFlags};
 
 const TRANSPORT: u64 = 0;
 const TRIGGER: u64 = 1;
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let transport = evfab_libfabric::Options::new().open()?;
+    let transport = evfab::libfabric::Options::new().open()?;
     let pool = transport.pool(2, 64)?;
     let acceptor = transport.listen(&SocketAddr::new(transport.info().local_ip, 0).into(), 0)?;
     let sender = transport.connect(&acceptor.local_addr().into(), &ConnectOptions::new())?;

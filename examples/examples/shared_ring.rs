@@ -8,11 +8,11 @@ use std::net::SocketAddr;
 use std::process::Command;
 use std::time::Duration;
 
-use bytes::{Buf, BufMut};
-use evfab_api::aio::AsyncTransport;
-use evfab_api::prelude::*;
-use evfab_api::{Access, ConnectOptions, ReceivePool, Ring, SharedMemory};
-use futures_lite::future::try_zip;
+use evfab::aio::AsyncTransport;
+use evfab::aio::try_join;
+use evfab::bytes::{Buf, BufMut};
+use evfab::prelude::*;
+use evfab::{Access, ConnectOptions, ReceivePool, Ring, SharedMemory};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 /// The shared file has the two positions, and then the ring.
@@ -73,7 +73,7 @@ fn main() -> Outcome {
     let file = File::from(memfd_create("ring", MemfdFlags::CLOEXEC)?);
     file.set_len((DATA + RING) as u64)?;
     let memory = SharedMemory::map(&file, 0, DATA + RING)?;
-    let net = AsyncTransport::new(evfab_libfabric::Options::new().open()?);
+    let net = AsyncTransport::new(evfab::libfabric::Options::new().open()?);
     let acceptor = net.listen(&SocketAddr::new(net.transport().info().local_ip, 0).into())?;
     let mut card = Command::new(std::env::current_exe()?).arg("card").stdin(file).spawn()?;
 
@@ -88,7 +88,7 @@ fn main() -> Outcome {
         let _peer_closed = channel.closed().await;
         Ok(())
     };
-    let outcome = net.block_on(try_zip(read_out(&net, &memory, acceptor.local_addr()), build));
+    let outcome = net.block_on(try_join(read_out(&net, &memory, acceptor.local_addr()), build));
     card.kill()?;
     card.wait()?;
     outcome.map(drop)

@@ -5,10 +5,10 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use bytes::BufMut;
-use evfab_api::aio::{AsyncAcceptor, AsyncTransport};
-use evfab_api::prelude::*;
-use evfab_api::{ConnectOptions, Pool, SetupError};
+use evfab::aio::{AsyncAcceptor, AsyncTransport};
+use evfab::bytes::BufMut;
+use evfab::prelude::*;
+use evfab::{ConnectOptions, Pool, SetupError};
 
 async fn shout_back(acceptor: AsyncAcceptor<impl Transport>, pool: Pool) -> Result<(), SetupError> {
     let channel = acceptor.accept_next().await?;
@@ -23,7 +23,7 @@ async fn shout_back(acceptor: AsyncAcceptor<impl Transport>, pool: Pool) -> Resu
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), SetupError> {
-    let net = AsyncTransport::new(evfab_libfabric::Options::new().open()?);
+    let net = AsyncTransport::new(evfab::libfabric::Options::new().open()?);
     let pool = net.transport().pool(3, 64)?;
     let acceptor = net.listen(&SocketAddr::new(net.transport().info().local_ip, 0).into())?;
     let address = acceptor.local_addr().into();

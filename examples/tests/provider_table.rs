@@ -1,6 +1,6 @@
 //! The manual's table of providers is the one that evfab uses.
 
-use evfab_libfabric::KnownProvider;
+use evfab::libfabric::KnownProvider;
 
 #[test]
 fn the_manual_lists_every_provider_in_the_order_of_the_default_choice() {

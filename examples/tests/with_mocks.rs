@@ -2,9 +2,9 @@
 //!
 //! `cargo test --test with_mocks`
 
-use evfab_api::mock::{self, MockChannel, MockTransport};
-use evfab_api::prelude::*;
-use evfab_api::{Error, ErrorKind, EventKind, HandleId, Refused, Step};
+use evfab::mock::{self, MockChannel, MockTransport};
+use evfab::prelude::*;
+use evfab::{Error, ErrorKind, EventKind, HandleId, Refused, Step};
 
 /// The code under test: passes each message on, and counts those that found the queue full.
 fn forward<T: Transport>(transport: &T, downstream: &T::Channel) -> Result<usize, Error> {

@@ -5,6 +5,7 @@
 
 #[allow(unsafe_code)]
 mod allocations;
+pub mod examples;
 mod pair;
 
 use std::io::Write;
@@ -13,7 +14,7 @@ use std::process::{Command, Output};
 
 pub use allocations::{Allocations, CountingAllocator};
 use evfab_libfabric::{Library, Options};
-pub use pair::{Link, Pair};
+pub use pair::{ChannelPair, Pair};
 use tempfile::TempDir;
 
 const ALONE: &str = "EVFAB_TEST_ALONE";

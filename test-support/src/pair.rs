@@ -11,7 +11,7 @@ use evfab_api::{
 const PATIENCE: Duration = Duration::from_secs(120);
 
 /// The two ends of a channel: the one that connected, and the one that accepted.
-pub type Link<T> = [<T as Transport>::Channel; 2];
+pub type ChannelPair<T> = [<T as Transport>::Channel; 2];
 
 /// Two transports that one thread polls in turn. The first connects, and the second accepts.
 #[derive(Debug)]
@@ -82,7 +82,7 @@ impl<T: Transport> Pair<T> {
     }
 
     /// Opens a channel through `acceptor`.
-    pub fn link_through(&mut self, acceptor: &T::Acceptor) -> Result<Link<T>, Error> {
+    pub fn link_through(&mut self, acceptor: &T::Acceptor) -> Result<ChannelPair<T>, Error> {
         let address = Address::from(acceptor.local_addr());
         let outgoing = self.ends[0].connect(&address, &ConnectOptions::new().timeout(PATIENCE))?;
         let EventKind::Request(request) = self.next(1, acceptor.id())? else {
@@ -96,12 +96,12 @@ impl<T: Transport> Pair<T> {
     }
 
     /// Opens a channel.
-    pub fn link(&mut self) -> Result<Link<T>, SetupError> {
+    pub fn link(&mut self) -> Result<ChannelPair<T>, SetupError> {
         Ok(self.link_through(&self.listen()?)?)
     }
 
     /// Sends `len` bytes each way, and checks that they arrive.
-    pub fn exchange(&mut self, link: &Link<T>, len: usize) -> Result<(), SetupError> {
+    pub fn exchange(&mut self, link: &ChannelPair<T>, len: usize) -> Result<(), SetupError> {
         let message: Vec<u8> = (0..len).map(|place| (place % 251) as u8).collect();
         for (transport, channel) in self.ends.iter().zip(link) {
             let pool = transport.pool(2, len)?;

@@ -1,10 +1,10 @@
-use std::fmt;
 use std::net::SocketAddr;
 
 use crate::{Buffer, Error, Memory, Parts};
 
 /// Names a channel or an acceptor within its transport.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, derive_more::Debug)]
+#[debug("#{}", self.serial)]
 pub struct HandleId {
     index: u32,
     serial: u32,
@@ -29,12 +29,6 @@ impl HandleId {
     #[inline]
     pub const fn serial(self) -> u32 {
         self.serial
-    }
-}
-
-impl fmt::Debug for HandleId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "#{}", self.serial)
     }
 }
 
@@ -100,6 +94,7 @@ pub enum EventKind {
 /// The end of one operation, with what was posted.
 #[derive(Debug)]
 #[non_exhaustive]
+#[doc(alias("fi_cq_entry", "ibv_wc"))]
 pub struct Completion<B = Buffer> {
     /// The buffer or the parts. Dropping a buffer returns it to its pool.
     pub buffer: B,
@@ -134,6 +129,9 @@ pub enum Queue {
 
 /// A peer's wish to connect. Answer it through its [`Acceptor`](crate::Acceptor); dropping it
 /// rejects it without data.
+#[derive(derive_more::Debug)]
+#[doc(alias = "FI_CONNREQ")]
+#[debug("Request(peer {:?}, data {:?})", self.0.peer, self.0.data)]
 pub struct Request(Box<RequestInner>);
 
 struct RequestInner {
@@ -177,11 +175,5 @@ impl Drop for RequestInner {
         if let Some(action) = self.on_drop.take() {
             action();
         }
-    }
-}
-
-impl fmt::Debug for Request {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Request").field("peer", &self.0.peer).field("data", &self.0.data).finish()
     }
 }

@@ -68,6 +68,7 @@ impl Default for Limits {
 /// What a transport runs on, and what it can do.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias("fi_info"))]
 pub struct TransportInfo {
     /// The backend as the command line spells it, such as `sim`, `tcp` or `verbs`.
     pub backend: String,

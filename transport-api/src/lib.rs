@@ -25,6 +25,8 @@ mod memory;
 pub mod mock;
 mod options;
 pub mod provider;
+mod staged_region;
+mod sync;
 mod time;
 mod traits;
 
@@ -35,21 +37,17 @@ pub use error::{Call, Error, ErrorKind, RawError, Refused, SetupError, Step};
 pub use event::{Completion, Event, EventKind, HandleId, Queue, Request};
 pub use info::{Capabilities, Limits, TransportInfo};
 pub use memory::{
-    Access, Buffer, Memory, Part, Parts, Pool, ReceivePool, Region, RemoteHandle, Ring,
-    SharedMemory, Slice, StagedRegion,
+    Access, Buffer, Memory, MemoryRegion, Part, Parts, Pool, ReceivePool, Region, RemoteHandle,
+    Ring, SharedMemory, Slice,
 };
 pub use options::{AcceptOptions, ConnectOptions, TransportOptions};
+pub use staged_region::StagedRegion;
 pub use time::{Time, TimerId};
-pub use traits::{Acceptor, Channel, ChannelExt, Connector, MemoryRegion, Transport, TransportExt};
+pub use traits::{Acceptor, Channel, ChannelExt, Connector, Transport, TransportExt};
 
 /// Every trait, for `use evfab_api::prelude::*`.
 pub mod prelude {
     pub use crate::{
         Acceptor, Channel, ChannelExt, Connector, MemoryRegion, Transport, TransportExt,
     };
-}
-
-/// Locks a mutex whose data stays valid when a holder panics.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

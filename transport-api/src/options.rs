@@ -3,6 +3,17 @@ use std::time::Duration;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How to connect. The default has context 0, no data, 10 seconds and one attempt.
+///
+/// # Examples
+///
+/// ```
+/// use std::time::Duration;
+///
+/// // For a server that may start up to a minute later.
+/// let options = evfab::ConnectOptions::new()
+///     .timeout(Duration::from_secs(60))
+///     .retry(Duration::from_millis(200));
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ConnectOptions {

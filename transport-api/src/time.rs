@@ -1,11 +1,11 @@
-use std::fmt;
 use std::ops::{Add, Sub};
 use std::time::Duration;
 
 /// A point on a transport's clock: monotonic on real fabrics, virtual in the simulator.
 ///
 /// Arithmetic saturates, so `now + Duration::MAX` means "never".
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, derive_more::Debug)]
+#[debug("{:?}", Duration::from_nanos(self.0))]
 pub struct Time(u64);
 
 impl Time {
@@ -53,12 +53,6 @@ impl Sub for Time {
     #[inline]
     fn sub(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
-    }
-}
-
-impl fmt::Debug for Time {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}", Duration::from_nanos(self.0))
     }
 }
 

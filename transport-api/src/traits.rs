@@ -1,7 +1,8 @@
+//! The traits that an application is written against.
+
 use std::collections::VecDeque;
 use std::fmt::Debug;
 use std::net::SocketAddr;
-use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
@@ -11,14 +12,15 @@ use bytes::{Buf, BufMut};
 use crate::error::cause;
 use crate::{
     AcceptOptions, Access, Address, Buffer, ConnectOptions, Counters, Error, Event, HandleId,
-    Memory, Parts, Pool, ReceivePool, Refused, RemoteHandle, Request, SetupError, SharedMemory,
-    Slice, Step, Time, TimerId, TransportCounters, TransportInfo,
+    Memory, MemoryRegion, Parts, Pool, ReceivePool, Refused, RemoteHandle, Request, SetupError,
+    SharedMemory, Step, Time, TimerId, TransportCounters, TransportInfo,
 };
 
 /// One thread's way into a fabric: its queues, its clock and its registered memory.
 ///
 /// Nothing moves unless [`poll`](Self::poll) is called. Dropping the transport aborts its
 /// channels, stops its acceptors and ends its registrations; handles that remain refuse work.
+#[doc(alias("fid_fabric", "fid_domain", "ibv_context", "ibv_pd"))]
 pub trait Transport: Debug + 'static {
     /// Makes outgoing channels.
     type Connector: Connector<Channel = Self::Channel>;
@@ -35,13 +37,40 @@ pub trait Transport: Debug + 'static {
     /// A handle that connects.
     fn connector(&self) -> Self::Connector;
 
-    /// Listens at `address`; port 0 picks a free port. Requests arrive as events with `context`.
+    /// Listens at `address`. Port 0 picks a free port. Requests arrive as events with `context`.
     ///
     /// A host name is resolved before this returns.
+    ///
+    /// # Errors
+    ///
+    /// - [`AddressInUse`](crate::ErrorKind::AddressInUse) if something listens there already.
+    /// - [`AddressNotAvailable`](crate::ErrorKind::AddressNotAvailable) if the address is not one of
+    ///   this host's.
+    /// - [`Unresolved`](crate::ErrorKind::Unresolved) if the host name has no address.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # use evfab::prelude::*;
+    /// # let transport = evfab_test_support::examples::transport();
+    /// use evfab::{AcceptOptions, ConnectOptions, EventKind};
+    ///
+    /// let address = "host0:7000".parse()?;
+    /// let acceptor = transport.listen(&address, 0)?;
+    /// let _outgoing = transport.connect(&address, &ConnectOptions::new())?;
+    ///
+    /// let mut events = Vec::new();
+    /// transport.next_events(&mut events, None);
+    /// let EventKind::Request(request) = events.remove(0).kind else { panic!() };
+    /// let _incoming = acceptor.accept(request, &AcceptOptions::new())?;
+    /// # Ok::<(), evfab::SetupError>(())
+    /// ```
+    #[doc(alias("fi_listen", "rdma_listen"))]
     fn listen(&self, address: &Address, context: u64) -> Result<Self::Acceptor, SetupError>;
 
     /// Registers memory for buffers. `access` has no remote rights; those need
     /// [`register_shared`](Self::register_shared).
+    #[doc(alias("fi_mr_reg", "ibv_reg_mr"))]
     fn register(
         &self,
         memory: Memory,
@@ -55,11 +84,28 @@ pub trait Transport: Debug + 'static {
         access: Access,
     ) -> Result<Self::Region, SetupError>;
 
-    /// Makes progress, appends what happened to `events`, and returns how many. Never blocks.
+    /// Makes progress, appends what happened to `events`, and returns how many it appended. It never
+    /// blocks, and never fails: an error is part of the event that it concerns.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # use evfab::prelude::*;
+    /// # let transport = evfab_test_support::examples::transport();
+    /// transport.set_timer(transport.now() + std::time::Duration::from_millis(1), 42);
+    /// let mut events = Vec::new();
+    /// while transport.poll(&mut events) == 0 {
+    ///     transport.wait(None); // leave this out to poll without sleeping
+    /// }
+    /// assert_eq!(events[0].context, 42);
+    /// # Ok::<(), evfab::SetupError>(())
+    /// ```
+    #[doc(alias("fi_cq_read", "fi_eq_read", "ibv_poll_cq"))]
     fn poll(&self, events: &mut Vec<Event>) -> usize;
 
     /// Sleeps until [`poll`](Self::poll) may have something, the [`waker`](Self::waker) is used,
     /// or `timeout` passes. It may return early.
+    #[doc(alias("fi_cq_sread", "ibv_get_cq_event"))]
     fn wait(&self, timeout: Option<Duration>);
 
     /// The one descriptor for your own epoll loop: watch it for input, level-triggered. It covers
@@ -69,6 +115,7 @@ pub trait Transport: Debug + 'static {
 
     /// Call before each sleep on [`wait_fd`](Self::wait_fd). On `false`, poll again instead.
     #[must_use]
+    #[doc(alias("fi_trywait", "ibv_req_notify_cq"))]
     fn prepare_wait(&self) -> bool;
 
     /// [`wait`](Self::wait) for any executor: `Pending` wakes the task when it should poll.
@@ -107,14 +154,38 @@ pub trait Connector: Debug + 'static {
     /// The channel that it makes.
     type Channel: Channel;
 
-    /// Starts to connect, and returns at once. `Connected` or `Closed` follows by the timeout.
+    /// Starts to connect, and returns at once. A `Connected` or a `Closed` event follows by the
+    /// time-out.
     ///
-    /// Only what is wrong locally, such as too much connect data, is an error here.
+    /// # Errors
+    ///
+    /// Only for what is wrong locally. `Closed` has every other cause.
+    ///
+    /// - [`TooLong`](crate::ErrorKind::TooLong) if the connect data is over the backend's limit.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) for port 0.
+    /// - [`Exhausted`](crate::ErrorKind::Exhausted) if the transport has its limit of channels.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # use evfab::prelude::*;
+    /// # let transport = evfab_test_support::examples::transport();
+    /// use evfab::{ConnectOptions, ErrorKind, EventKind};
+    ///
+    /// let _channel = transport.connect(&"host0:7000".parse()?, &ConnectOptions::new())?;
+    /// let mut events = Vec::new();
+    /// transport.next_events(&mut events, None);
+    /// let EventKind::Closed(Err(error)) = &events[0].kind else { panic!() };
+    /// assert_eq!(error.kind(), ErrorKind::Refused);
+    /// # Ok::<(), evfab::SetupError>(())
+    /// ```
+    #[doc(alias("fi_connect", "rdma_connect"))]
     fn connect(&self, address: &Address, options: &ConnectOptions) -> Result<Self::Channel, Error>;
 }
 
 /// A listening port. Dropping it rejects the requests that are still unanswered, and leaves
 /// accepted channels open.
+#[doc(alias("fid_pep", "passive_endpoint"))]
 pub trait Acceptor: Debug + 'static {
     /// The channel that it makes.
     type Channel: Channel;
@@ -125,7 +196,16 @@ pub trait Acceptor: Debug + 'static {
     /// The address that it listens at, with the real port.
     fn local_addr(&self) -> SocketAddr;
 
-    /// Accepts a request of this acceptor. `Connected` or `Closed` follows by the timeout.
+    /// Accepts a request of this acceptor. A `Connected` or a `Closed` event follows by the time-out.
+    /// [`Transport::listen`] has an example.
+    ///
+    /// # Errors
+    ///
+    /// The error has the request.
+    ///
+    /// - [`TooLong`](crate::ErrorKind::TooLong) if the accept data is over the backend's limit.
+    /// - [`Exhausted`](crate::ErrorKind::Exhausted) if the transport has its limit of channels.
+    #[doc(alias("fi_accept", "rdma_accept"))]
     fn accept(
         &self,
         request: Request,
@@ -133,6 +213,7 @@ pub trait Acceptor: Debug + 'static {
     ) -> Result<Self::Channel, Refused<Request>>;
 
     /// Rejects a request of this acceptor, and tells the peer `data`.
+    #[doc(alias("fi_reject", "rdma_reject"))]
     fn reject(&self, request: Request, data: &[u8]) -> Result<(), Refused<Request>>;
 }
 
@@ -144,6 +225,7 @@ pub trait Acceptor: Debug + 'static {
 ///
 /// Dropping a channel aborts it, unless it is closing gracefully. Either way its remaining events
 /// still arrive, so reuse its context only after `Closed`.
+#[doc(alias("fid_ep", "endpoint", "ibv_qp", "queue_pair"))]
 pub trait Channel: Debug + 'static {
     /// The source of its events.
     fn id(&self) -> HandleId;
@@ -157,7 +239,46 @@ pub trait Channel: Debug + 'static {
     /// Changes the context of later events, for instance once the peer has said who it is.
     fn set_context(&self, context: u64);
 
-    /// Sends the buffer's contents as one message. The channel must be connected.
+    /// Sends the buffer's contents as one message. A `Sent` event gives the buffer back, with
+    /// `token`.
+    ///
+    /// # Errors
+    ///
+    /// The error has the buffer.
+    ///
+    /// - [`TooLong`](crate::ErrorKind::TooLong) if the message is over
+    ///   [`Limits::message_size`](crate::Limits).
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the buffer is not from this transport,
+    ///   or lacks the right.
+    /// - [`QueueFull`](crate::ErrorKind::QueueFull) if the queue is full. A `Room` event says when to
+    ///   try again.
+    /// - [`NotConnected`](crate::ErrorKind::NotConnected) before the `Connected` event, and
+    ///   [`Closed`](crate::ErrorKind::Closed) once the channel is closing.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # use evfab::prelude::*;
+    /// # let transport = evfab_test_support::examples::transport();
+    /// # use evfab::{AcceptOptions, ConnectOptions, EventKind};
+    /// # let (address, pool) = ("host0:1".parse()?, transport.pool(4, 4096)?);
+    /// # let acceptor = transport.listen(&address, 0)?;
+    /// # let (channel, mut events) = (transport.connect(&address, &ConnectOptions::new())?, Vec::new());
+    /// # transport.next_events(&mut events, None);
+    /// # let EventKind::Request(request) = events.remove(0).kind else { panic!() };
+    /// # let peer = acceptor.accept(request, &AcceptOptions::new())?;
+    /// # while events.len() < 2 { transport.next_events(&mut events, None); }
+    /// # events.clear();
+    /// let mut buffer = pool.take().unwrap();
+    /// buffer.put_slice(b"event 1");
+    /// channel.send(buffer, 17)?;
+    ///
+    /// transport.next_events(&mut events, None);
+    /// let EventKind::Sent(done) = &events[0].kind else { panic!() };
+    /// assert_eq!((done.token, done.result), (17, Ok(())));
+    /// # Ok::<(), evfab::SetupError>(())
+    /// ```
+    #[doc(alias("fi_send", "fi_inject", "ibv_post_send"))]
     fn send(&self, buffer: Buffer, token: u64) -> Result<(), Refused<Buffer>>;
 
     /// Sends several pieces of memory as one message, without copying them.
@@ -167,7 +288,44 @@ pub trait Channel: Debug + 'static {
     /// an error, the refused message and all after it stay in `batch`.
     fn send_batch(&self, batch: &mut VecDeque<(Buffer, u64)>) -> Result<(), Error>;
 
-    /// Offers the buffer's whole capacity for one message. Allowed before `Connected`.
+    /// Offers the buffer's whole capacity for one message. A `Received` event gives the buffer back,
+    /// with `token`. This is allowed before the `Connected` event.
+    ///
+    /// # Errors
+    ///
+    /// The error has the buffer.
+    ///
+    /// - [`QueueFull`](crate::ErrorKind::QueueFull) if the queue is full. A `Room` event says when to
+    ///   try again.
+    /// - [`Closed`](crate::ErrorKind::Closed) once the channel is closing.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the buffer is not from this transport,
+    ///   or lacks the right.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # use evfab::prelude::*;
+    /// # let transport = evfab_test_support::examples::transport();
+    /// # use evfab::{AcceptOptions, ConnectOptions, EventKind};
+    /// # let (address, pool) = ("host0:1".parse()?, transport.pool(4, 4096)?);
+    /// # let acceptor = transport.listen(&address, 0)?;
+    /// # let (channel, mut events) = (transport.connect(&address, &ConnectOptions::new())?, Vec::new());
+    /// # transport.next_events(&mut events, None);
+    /// # let EventKind::Request(request) = events.remove(0).kind else { panic!() };
+    /// # let peer = acceptor.accept(request, &AcceptOptions::new())?;
+    /// # while events.len() < 2 { transport.next_events(&mut events, None); }
+    /// # events.clear();
+    /// channel.receive(pool.take().unwrap(), 0)?;
+    /// peer.send_copy(&pool, &b"event 1"[..], 0)?;
+    ///
+    /// while !events.iter().any(|event| event.source == channel.id()) {
+    ///     transport.next_events(&mut events, None);
+    /// }
+    /// let EventKind::Received(done) = &events.last().unwrap().kind else { panic!() };
+    /// assert_eq!(&done.buffer[..], b"event 1");
+    /// # Ok::<(), evfab::SetupError>(())
+    /// ```
+    #[doc(alias("fi_recv", "ibv_post_recv"))]
     fn receive(&self, buffer: Buffer, token: u64) -> Result<(), Refused<Buffer>>;
 
     /// Offers several pieces of memory for one message, which fills them in order.
@@ -187,6 +345,7 @@ pub trait Channel: Debug + 'static {
 
     /// Writes `parts` to the peer's memory at `offset` in `target`. With a `notification`, the
     /// peer's transport gets `Notified` once the data is there.
+    #[doc(alias("fi_write", "fi_writedata"))]
     fn write(
         &self,
         parts: Parts,
@@ -198,6 +357,7 @@ pub trait Channel: Debug + 'static {
 
     /// Fills `parts` from the peer's memory at `offset` in `source`. A buffer takes as many bytes
     /// as its length, so set that first.
+    #[doc(alias("fi_read"))]
     fn read(
         &self,
         parts: Parts,
@@ -206,54 +366,63 @@ pub trait Channel: Debug + 'static {
         token: u64,
     ) -> Result<(), Refused<Parts>>;
 
-    /// Delivers what was accepted, then closes. `Closed(Ok)` confirms that, and `TimedOut` says
-    /// that `timeout` passed first.
+    /// Delivers what was accepted, and then closes. A `Closed(Ok)` event confirms that. `Closed` with
+    /// `TimedOut` says that `timeout` passed first.
     ///
-    /// No new operation is accepted. Receives already posted can still be filled; messages
-    /// beyond those are dropped.
+    /// No new operation is accepted. Receives that are posted already can still be filled, and
+    /// messages beyond those are dropped.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # use evfab::prelude::*;
+    /// # let transport = evfab_test_support::examples::transport();
+    /// # use evfab::{AcceptOptions, ConnectOptions, EventKind};
+    /// # let (address, pool) = ("host0:1".parse()?, transport.pool(4, 4096)?);
+    /// # let acceptor = transport.listen(&address, 0)?;
+    /// # let (channel, mut events) = (transport.connect(&address, &ConnectOptions::new())?, Vec::new());
+    /// # transport.next_events(&mut events, None);
+    /// # let EventKind::Request(request) = events.remove(0).kind else { panic!() };
+    /// # let peer = acceptor.accept(request, &AcceptOptions::new())?;
+    /// # while events.len() < 2 { transport.next_events(&mut events, None); }
+    /// # events.clear();
+    /// channel.close(std::time::Duration::from_secs(5));
+    /// transport.next_events(&mut events, None);
+    /// assert!(matches!(events[0].kind, EventKind::Closed(Ok(()))));
+    /// # Ok::<(), evfab::SetupError>(())
+    /// ```
     fn close(&self, timeout: Duration);
 
     /// Closes at once. What is in flight may be lost.
+    #[doc(alias("fi_shutdown", "rdma_disconnect"))]
     fn abort(&self);
 
     /// This channel's traffic.
     fn counters(&self) -> Counters;
 }
 
-/// Registered memory, usable on all channels of its transport.
-///
-/// A region of [`Memory`] gives buffers and pools. A region of [`SharedMemory`] gives slices and a
-/// remote handle. The registration lasts until the region and all that it gave are dropped.
-pub trait MemoryRegion: Debug + 'static {
-    /// The size in bytes.
-    fn size(&self) -> usize;
-
-    /// The rights that it was registered with.
-    fn access(&self) -> Access;
-
-    /// Cuts `range` into as many buffers of `buffer_size` bytes as fit. Refused if the range
-    /// overlaps a live pool or buffer.
-    fn pool(&self, range: Range<usize>, buffer_size: usize) -> Result<Pool, Error>;
-
-    /// One buffer that covers `range`, with the bytes that are there as its contents.
-    fn buffer(&self, range: Range<usize>) -> Result<Buffer, Error>;
-
-    /// A piece of shared memory to send from or receive into. Slices may overlap.
-    fn slice(&self, range: Range<usize>) -> Result<Slice, Error>;
-
-    /// What a peer needs to read or write the region. Needs a remote right.
-    fn remote_handle(&self) -> Result<RemoteHandle, Error>;
-
-    /// Gives up this handle, and asks for a `Deregistered` event with `context`. The event comes
-    /// once everything carved from the region is dropped and no RMA on it is under way.
-    fn deregister(&mut self, context: u64);
-}
-
 /// Conveniences for every [`Transport`].
 pub trait TransportExt: Transport {
     /// Allocates and registers `count` buffers of `buffer_size` bytes, for sending and receiving.
+    /// Registering is slow, so make pools at the start.
     ///
-    /// The first buffer starts on a page and the others follow without gaps.
+    /// The first buffer starts on a page, and the others follow without gaps.
+    ///
+    /// # Errors
+    ///
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if either number is 0.
+    /// - [`Exhausted`](crate::ErrorKind::Exhausted) if the memory cannot be allocated, or is over a
+    ///   limit such as memlock. The message says which.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # use evfab::prelude::*;
+    /// # let transport = evfab_test_support::examples::transport();
+    /// let pool = transport.pool(16, 4096)?;
+    /// assert_eq!((pool.count(), pool.buffer_size()), (16, 4096));
+    /// # Ok::<(), evfab::SetupError>(())
+    /// ```
     fn pool(&self, count: usize, buffer_size: usize) -> Result<Pool, SetupError> {
         let size = count.saturating_mul(buffer_size);
         let region = self.register(Memory::allocate(size)?, Access::LOCAL)?;

@@ -130,9 +130,12 @@ impl Connected {
                 self.offload.run(move || Finished::Dialled {
                     channel,
                     attempt,
-                    outcome: guarding_ports(library, family, PortUse::Data, || {
-                        endpoint.connect(peer, &data)
-                    }),
+                    outcome: guarding_ports(
+                        library.file_and_version(),
+                        family,
+                        PortUse::Data,
+                        || endpoint.connect(peer, &data),
+                    ),
                 });
             }
             // Finding the route takes seconds if the peer is down. Once the kernel knows it, the

@@ -95,9 +95,12 @@ impl Connected {
         let fabric = &self.completions.domain.fabric;
         let info = fabric.info.with_addresses(Some(address), None)?;
         let endpoint = marking(self.type_of_service, || PassiveEndpoint::open(fabric, info))?;
-        let address = guarding_ports(self.library, Some(self.family), PortUse::Requests, || {
-            endpoint.listen()
-        })?;
+        let address = guarding_ports(
+            self.library.file_and_version(),
+            Some(self.family),
+            PortUse::Requests,
+            || endpoint.listen(),
+        )?;
         let watch =
             self.wakes().then(|| watch(&self.sleeper, endpoint.queue.wait_fd())).transpose()?;
         let (has_failed, requests) = Default::default();
@@ -182,7 +185,14 @@ impl Connected {
         let socket = socket_of(&self.listeners[position].endpoint, &request);
         let accept =
             || Endpoint::accept(&self.completions, &self.events, request, data, frees_request);
-        let guarded = || guarding_ports(self.library, Some(self.family), PortUse::Data, accept);
+        let guarded = || {
+            guarding_ports(
+                self.library.file_and_version(),
+                Some(self.family),
+                PortUse::Data,
+                accept,
+            )
+        };
         let (accepted, data_sockets) = DataSockets::of(guarded);
         match accepted {
             Ok(endpoint) => {

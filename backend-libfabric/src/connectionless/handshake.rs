@@ -23,7 +23,7 @@ use super::flow::Flow;
 use super::frame::Mark;
 use super::greeting::{Card, Garbled, Greeting, VERSION};
 use super::lines::{HangUp, Purpose, socket_error};
-use super::links::{Link, Stage};
+use super::links::{RdmChannel, Stage};
 use super::ports::Seat;
 use super::pull::Lease;
 use crate::os::random;
@@ -40,7 +40,7 @@ impl Connectionless {
         let mut flow = Flow::new(self.ports.plan.sent_size);
         flow.lease = self.ports.plan.is_shm.then(Lease::new);
         self.links.all.resize_with(self.links.all.len().max(index + 1), || None);
-        self.links.all[index] = Some(Link {
+        self.links.all[index] = Some(RdmChannel {
             id,
             mark: Mark::new(index, random()),
             stage,
@@ -89,7 +89,7 @@ impl Connectionless {
         said.inspect_err(|_| self.close_link(channel))
     }
 
-    fn link(&mut self, index: usize) -> &mut Link {
+    fn link(&mut self, index: usize) -> &mut RdmChannel {
         self.links.get(index).expect("a channel's line goes before its link")
     }
 
@@ -142,7 +142,7 @@ impl Connectionless {
                     if let Purpose::Parting(seat) = self.lines.hang_up(key) {
                         self.leave(seat);
                     }
-                    heard.err().into_iter().for_each(|_| self.ports.mourn());
+                    heard.err().into_iter().for_each(|_| self.ports.remove_stale_files());
                 }
             },
         }
@@ -223,7 +223,7 @@ impl Connectionless {
         self.lose_line(index, line);
         match how {
             HangUp::Closed => {
-                self.ports.mourn();
+                self.ports.remove_stale_files();
                 self.links.end(index, None, Vec::new());
                 Ok(())
             }

@@ -28,7 +28,7 @@ pub(super) enum Stage {
     Ended,
 }
 
-pub(super) struct Link {
+pub(super) struct RdmChannel {
     pub(super) id: HandleId,
     pub(super) mark: Mark,
     pub(super) stage: Stage,
@@ -42,11 +42,11 @@ pub(super) struct Link {
     pub(super) waiting: Option<(Time, u64)>,
     /// The frame whose RMA we refused.
     pub(super) refused: Option<u64>,
-    /// Whether it is in `Links::due`.
+    /// Whether it is in `RdmChannels::due`.
     pub(super) due: bool,
 }
 
-impl Link {
+impl RdmChannel {
     #[inline]
     pub(super) fn make_due(&mut self, due: &mut Vec<usize>) {
         if !std::mem::replace(&mut self.due, true) {
@@ -65,29 +65,29 @@ impl Link {
     }
 }
 
-pub(super) struct Links {
+pub(super) struct RdmChannels {
     /// By the index of their channels.
-    pub(super) all: Vec<Option<Link>>,
+    pub(super) all: Vec<Option<RdmChannel>>,
     pub(super) regions: Regions,
-    /// Links with something to send.
+    /// RdmChannels with something to send.
     pub(super) due: Vec<usize>,
     /// Whether that should leave in this poll.
     pub(super) urgent: bool,
-    /// Links in a handshake or with a missing frame, which need a look now and then.
+    /// RdmChannels in a handshake or with a missing frame, which need a look now and then.
     pub(super) watched: Vec<HandleId>,
     pub(super) done: Batch,
     pub(super) failed: VecDeque<(OpId, RawError)>,
     pub(super) events: VecDeque<ControlEvent>,
 }
 
-impl Links {
+impl RdmChannels {
     pub(super) fn new() -> Self {
         let (all, due, watched, done, failed, events) = Default::default();
         Self { all, regions: Regions::new(), due, urgent: false, watched, done, failed, events }
     }
 
     #[inline]
-    pub(super) fn get(&mut self, index: usize) -> Option<&mut Link> {
+    pub(super) fn get(&mut self, index: usize) -> Option<&mut RdmChannel> {
         self.all.get_mut(index)?.as_mut()
     }
 

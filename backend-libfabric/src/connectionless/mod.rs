@@ -30,7 +30,7 @@ use evfab_api::{Capabilities, RawError, SetupError, Step, Time, TransportInfo};
 
 use self::frame::Mark;
 use self::lines::Lines;
-use self::links::Links;
+use self::links::RdmChannels;
 use self::ports::{LocalIps, Plan, Ports, Sender};
 use crate::discovery::{is_link_local, open_failed, provider_of};
 use crate::ffi::{Frames, Info};
@@ -40,7 +40,7 @@ use crate::providers::{Addressing, CONNECTIONLESS, RXM, Rdm};
 use crate::{Library, Options, TrafficClass};
 
 pub(crate) struct Connectionless {
-    links: Links,
+    links: RdmChannels,
     ports: Ports,
     lines: Lines,
     /// The line of each request that the application has not answered.
@@ -158,7 +158,7 @@ impl Connectionless {
         let plan =
             Plan { library, offer, frame_size, sent_size, is_shm, local_ips, sleeper: watching };
         Ok(Self {
-            links: Links::new(),
+            links: RdmChannels::new(),
             ports: Ports::new(plan),
             lines,
             requests: HashMap::new(),

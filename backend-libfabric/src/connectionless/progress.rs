@@ -9,10 +9,10 @@ use super::Connectionless;
 use super::flow::Halt;
 use super::frame::Kind;
 use super::lines::Ready;
-use super::links::{Link, Stage};
+use super::links::{RdmChannel, Stage};
 use super::ports::Route;
 use super::pull::Lease;
-use crate::host;
+use crate::process;
 
 /// A provider may lose a probe to a connection that it still has with an earlier process.
 const PROBE_AGAIN: Duration = Duration::from_millis(250);
@@ -21,7 +21,7 @@ const LONGEST_GAP: Duration = Duration::from_secs(10);
 /// Reads after which a queue counts as drained. Windows keep it from filling for ever.
 const DRAINING_READS: usize = 4096;
 
-fn send_probe(link: &mut Link, route: &mut Route<'_>) -> Result<(), Halt> {
+fn send_probe(link: &mut RdmChannel, route: &mut Route<'_>) -> Result<(), Halt> {
     let kind = if link.stage == Stage::Probing { Kind::Probe } else { Kind::Echo };
     let len = link.flow.lease.as_ref().map_or(0, |_| Lease::LEN);
     link.flow.transmit(route, (kind, link.flow.source.is_some()), len, |flow, body| {
@@ -133,7 +133,7 @@ impl Connectionless {
         let outcome = match link.stage {
             // rxm connects inside the first send to a peer.
             Stage::Probing | Stage::Joined(_) if link.owes_probe => {
-                host::uninterrupted(|| send_probe(link, &mut route))
+                process::uninterrupted(|| send_probe(link, &mut route))
             }
             Stage::Open | Stage::Joined(_) => {
                 link.flow.pump(&mut route, &self.links.regions, &mut self.links.done)

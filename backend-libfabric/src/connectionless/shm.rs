@@ -13,9 +13,9 @@ use std::time::Duration;
 use evfab_api::provider::errno;
 use evfab_api::{Call, RawError};
 
-use crate::ffi::Station;
-use crate::lock;
+use crate::ffi::RdmEndpoint;
 use crate::os::{os_error, random};
+use crate::sync::lock;
 
 const FOLDER: &str = "/dev/shm";
 const PREFIX: &str = "evfab-";
@@ -32,7 +32,7 @@ static OWN_FILES: Mutex<Vec<Weak<OwnedFile>>> = Mutex::new(Vec::new());
 /// An endpoint of this process. libfabric lets its peers in the process use its very mapping, so
 /// they keep it open.
 pub(super) struct OwnedFile {
-    _station: Arc<Station>,
+    _station: Arc<RdmEndpoint>,
     name: CString,
     _lock: File,
 }
@@ -61,13 +61,13 @@ pub(crate) fn open_to_write(name: &[u8]) -> std::io::Result<File> {
 }
 
 /// Locks the file of an endpoint that was just enabled.
-pub(super) fn own(station: &Arc<Station>, name: CString) -> Result<Arc<OwnedFile>, RawError> {
+pub(super) fn own(endpoint: &Arc<RdmEndpoint>, name: CString) -> Result<Arc<OwnedFile>, RawError> {
     let locked = open(&path_of(name.to_bytes()).unwrap_or_default()).and_then(|file| {
         file.lock_shared()?;
         file.set_permissions(Permissions::from_mode(LOCKED)).map(|()| file)
     });
     let _lock = locked.map_err(|error| os_error(&error))?;
-    let file = Arc::new(OwnedFile { _station: station.clone(), name, _lock });
+    let file = Arc::new(OwnedFile { _station: endpoint.clone(), name, _lock });
     let mut files = lock(&OWN_FILES);
     files.retain(|file| file.strong_count() > 0);
     files.push(Arc::downgrade(&file));

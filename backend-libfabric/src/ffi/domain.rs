@@ -12,7 +12,7 @@ use libfabric_sys::*;
 
 use super::object::Object;
 use super::{Context, EventQueue, Info};
-use crate::host::exit;
+use crate::process::exit;
 
 /// Entries in one read of the completion queue.
 const BATCH: usize = 64;
@@ -218,9 +218,9 @@ impl Completions {
         /// The entry grew in 1.20. The spare room is for a library that ignores the version asked.
         #[derive(Default)]
         #[repr(C)]
-        struct Roomy(fi_cq_err_entry, [u64; 8]);
+        struct PaddedEntry(fi_cq_err_entry, [u64; 8]);
 
-        let (mut roomy, mut data) = (Roomy::default(), [0u8; 64]);
+        let (mut roomy, mut data) = (PaddedEntry::default(), [0u8; 64]);
         (roomy.0.err_data, roomy.0.err_data_size) =
             (data.as_mut_ptr().cast::<c_void>(), data.len());
         // SAFETY: the queue is open, and the entry and its data buffer are valid for the call.

@@ -9,7 +9,7 @@ use libfabric_sys::*;
 
 use super::object::{Object, ObjectId};
 use super::{Fabric, Info, RawRequest, check};
-use crate::host::exit;
+use crate::process::exit;
 
 /// More than any provider's connect data.
 const MAX_DATA: usize = 1024;

@@ -12,7 +12,7 @@ use evfab_api::{Call, Memory, RawError};
 use libfabric_sys::*;
 
 use super::{
-    Completions, Context, Destination, Domain, Fabric, Info, RawCompletion, Station, check,
+    Completions, Context, Destination, Domain, Fabric, Info, RawCompletion, RdmEndpoint, check,
 };
 
 /// Each frame has the provider's context, then its prefix, then the bytes that travel.
@@ -44,7 +44,7 @@ enum Use<T> {
     Sending(T),
 }
 
-/// Where frames lie in the station's memory.
+/// Where frames lie in the endpoint's memory.
 #[derive(Clone, Copy)]
 struct Layout {
     base: usize,
@@ -79,7 +79,7 @@ impl Layout {
 
 /// `T` is what comes back with the end of a send.
 pub(crate) struct Frames<T> {
-    station: Arc<Station>,
+    endpoint: Arc<RdmEndpoint>,
     layout: Layout,
     inject_size: usize,
     /// Of the frames that were made ready.
@@ -104,10 +104,10 @@ impl<T: Copy> Frames<T> {
         let memory = Memory::allocate(FRAMES * stride)
             .map_err(|_| RawError::of_call(Call::Endpoint, errno::ENOMEM))?;
         let completions = Self::open_queue(offer, with_fd)?;
-        let station = Arc::new(Station::open(completions, name, memory)?);
+        let endpoint = Arc::new(RdmEndpoint::open(completions, name, memory)?);
         let mut frames = Self {
-            layout: Layout { base: station.base, stride, prefix: sizes.prefix, size },
-            station,
+            layout: Layout { base: endpoint.base, stride, prefix: sizes.prefix, size },
+            endpoint,
             inject_size: sizes.inject,
             uses: Vec::with_capacity(FRAMES),
             descriptors: Vec::with_capacity(FRAMES / GROUP),
@@ -126,8 +126,8 @@ impl<T: Copy> Frames<T> {
         Completions::open(&Domain::open(Fabric::open(offer)?)?, size, with_fd)
     }
 
-    pub(crate) fn station(&self) -> &Arc<Station> {
-        &self.station
+    pub(crate) fn endpoint(&self) -> &Arc<RdmEndpoint> {
+        &self.endpoint
     }
 
     #[cold]
@@ -136,7 +136,7 @@ impl<T: Copy> Frames<T> {
         if first == FRAMES {
             return Err(RawError::of_call(Call::Send, errno::EAGAIN));
         }
-        self.descriptors.push(self.station.prepare(first * stride..(first + GROUP) * stride)?);
+        self.descriptors.push(self.endpoint.prepare(first * stride..(first + GROUP) * stride)?);
         self.uses.resize(first + GROUP, Use::Idle);
         self.free.extend((first..first + GROUP).filter(|frame| *frame > RECEIVES));
         Ok(())
@@ -152,7 +152,7 @@ impl<T: Copy> Frames<T> {
         self.layout.prefix + len <= self.inject_size
     }
 
-    /// Sends the `len` bytes that `fill` writes. `to` is an entry of this station.
+    /// Sends the `len` bytes that `fill` writes. `to` is an entry of this endpoint.
     #[inline(always)]
     pub(crate) fn send(
         &mut self,
@@ -164,7 +164,7 @@ impl<T: Copy> Frames<T> {
         assert!(len <= self.layout.size);
         if !self.is_injected(len) {
             let frame = self.take_free()?;
-            // SAFETY: the frame is in the station's memory, and the provider does not have it.
+            // SAFETY: the frame is in the endpoint's memory, and the provider does not have it.
             fill(unsafe { &mut *self.layout.contents(frame, len) });
             return self.post_send(frame, to, self.layout.prefix + len, owner);
         }
@@ -173,7 +173,7 @@ impl<T: Copy> Frames<T> {
         let len = self.layout.prefix + len;
         // SAFETY: the endpoint is open, and the provider reads the frame only during the call.
         let returned =
-            unsafe { fi_inject(self.station.as_ptr(), self.layout.buffer(0).cast(), len, to.0) };
+            unsafe { fi_inject(self.endpoint.as_ptr(), self.layout.buffer(0).cast(), len, to.0) };
         check(Call::Send, returned).map(|()| Posted::Injected)
     }
 
@@ -198,7 +198,7 @@ impl<T: Copy> Frames<T> {
         // its completion is read.
         let returned = unsafe {
             fi_send(
-                self.station.as_ptr(),
+                self.endpoint.as_ptr(),
                 buffer.cast(),
                 len,
                 self.descriptor(frame),
@@ -219,7 +219,7 @@ impl<T: Copy> Frames<T> {
             // SAFETY: as in `post_send`.
             let returned = unsafe {
                 fi_recv(
-                    self.station.as_ptr(),
+                    self.endpoint.as_ptr(),
                     layout.buffer(frame).cast(),
                     layout.prefix + layout.size,
                     self.descriptor(frame),
@@ -244,8 +244,8 @@ impl<T: Copy> Frames<T> {
         if !self.unposted.is_empty() {
             self.post_receives()?;
         }
-        let Self { station, layout, uses, unposted, free, .. } = self;
-        station.completions().read(
+        let Self { endpoint, layout, uses, unposted, free, .. } = self;
+        endpoint.completions().read(
             #[inline(always)]
             |completion| {
                 let (context, outcome) = match completion {

@@ -11,7 +11,7 @@ use socket2::{SockAddr, SockAddrStorage};
 
 use super::Api;
 use crate::KnownProvider;
-use crate::host::exit;
+use crate::process::exit;
 
 /// One `fi_info` with all its attribute structs, which libfabric allocated and will free.
 pub(crate) struct Info {

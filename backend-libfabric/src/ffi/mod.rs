@@ -3,7 +3,7 @@
 //!
 //! The domain is opened with `FI_THREAD_DOMAIN`, so its objects are used by one thread at a time.
 //! They belong to a provider, which is not `Send`. The one exception is `Endpoint::connect` on
-//! the sockets provider, which locks every object whatever was asked for. A `Station` may be
+//! the sockets provider, which locks every object whatever was asked for. An `RdmEndpoint` may be
 //! dropped by another thread, but only once its own has let go of it and of its whole domain.
 
 mod api;
@@ -14,7 +14,7 @@ mod frames;
 mod info;
 mod listener;
 mod object;
-mod station;
+mod rdm_endpoint;
 mod verbs_device;
 
 pub(crate) use api::{Api, Query};
@@ -25,13 +25,13 @@ pub(crate) use frames::{Arrival, Frames, Posted};
 pub(crate) use info::{Info, socket_addr};
 pub(crate) use listener::{PassiveEndpoint, RawRequest};
 pub(crate) use object::ObjectId;
-pub(crate) use station::{Destination, MAX_NAME, Station};
+pub(crate) use rdm_endpoint::{Destination, MAX_NAME, RdmEndpoint};
 pub(crate) use verbs_device::{VerbsDevice, loaded_function};
 
 use evfab_api::provider::errno;
 use evfab_api::{Call, RawError};
 
-use crate::host::{self, exit};
+use crate::process::{self, exit};
 
 /// Turns libfabric's negative numbers into errors.
 #[inline]
@@ -42,5 +42,5 @@ fn check(call: Call, returned: isize) -> Result<(), RawError> {
 /// Makes a call outside the data path, unless the process is exiting. No signal interrupts it.
 fn guarded(call: Call, make: impl FnOnce() -> std::ffi::c_int) -> Result<(), RawError> {
     let _pass = exit::enter().ok_or(RawError::of_call(call, errno::ESHUTDOWN))?;
-    check(call, host::uninterrupted(make) as isize)
+    check(call, process::uninterrupted(make) as isize)
 }

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::{mem, ptr};
 
-use crate::host;
+use crate::process;
 
 /// `struct ibv_device_attr`, whose layout is part of libibverbs' stable interface.
 #[repr(C, align(8))]
@@ -40,10 +40,10 @@ pub(crate) unsafe fn loaded_function<F>(library: &CStr, name: &CStr) -> Option<F
 impl VerbsDevice {
     pub(crate) fn query(name: &str) -> Option<Self> {
         const LIBRARY: &CStr = c"libibverbs.so.1";
-        let _pass = host::exit::enter()?;
+        let _pass = process::exit::enter()?;
         // SAFETY: the types are those of `verbs.h`. The list ends with a null, and outlives the use
         // of its devices. The attributes have more room than the call fills.
-        host::uninterrupted(|| unsafe {
+        process::uninterrupted(|| unsafe {
             let list: unsafe extern "C" fn(*mut c_int) -> *mut Pointer =
                 loaded_function(LIBRARY, c"ibv_get_device_list")?;
             let free_list: unsafe extern "C" fn(*mut Pointer) =

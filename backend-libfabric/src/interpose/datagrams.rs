@@ -13,7 +13,7 @@ use std::sync::Mutex;
 
 use super::{imports, scoped, set_errno};
 use crate::ffi::socket_addr;
-use crate::lock;
+use crate::sync::lock;
 
 thread_local! {
     static LAST_SOCKET: Cell<Option<RawFd>> = const { Cell::new(None) };

@@ -14,18 +14,13 @@ use rustix::net::sockopt::{Timeout, set_socket_timeout};
 
 use super::{data_sockets, datagrams, imports, scoped, set_errno, type_of_service};
 use crate::providers::Family;
+use crate::providers::Version;
+use crate::sync::lock;
+pub(crate) use crate::workarounds::sockets_strangers::PortUse;
 use crate::workarounds::sockets_strangers::first_byte;
-use crate::{Library, lock};
 
 /// How long the sockets provider waits for the rest of a request, on a thread of its own.
 const LONGEST_READ: Duration = Duration::from_secs(1);
-
-/// What a provider listens for.
-#[derive(Clone, Copy)]
-pub(crate) enum PortUse {
-    Requests,
-    Data,
-}
 
 /// How the connections to one listener are kept from doing harm.
 #[derive(Clone, Copy)]
@@ -73,7 +68,7 @@ pub(crate) fn install(library: &Path) {
 /// sockets reads on its own thread, and tries again for ever after a time-out. It gets a time-out
 /// that reads as an error. That costs a system call, so only a process that uses sockets pays it.
 pub(crate) fn guarding_ports<R>(
-    library: Library,
+    (library, version): (&Path, Version),
     family: Option<Family>,
     port: PortUse,
     open: impl FnOnce() -> R,
@@ -83,8 +78,8 @@ pub(crate) fn guarding_ports<R>(
         Some(Family::Sockets) => {
             let replacements = [(c"recv", recv as _), (c"send", data_sockets::send as _)];
             // SAFETY: as in `install`.
-            unsafe { imports::replace(library.path(), &replacements) };
-            Some(Guard::TimeOut { first_byte: first_byte(port, library.version()) })
+            unsafe { imports::replace(library, &replacements) };
+            Some(Guard::TimeOut { first_byte: first_byte(port, version) })
         }
         _ => None,
     };

@@ -1,6 +1,7 @@
 //! What evfab knows of each provider that libfabric does not say.
 
 mod family;
+mod marking;
 mod table;
 
 use std::ops::Range;
@@ -129,6 +130,13 @@ pub struct Weakness {
     /// What the user can do, as a sentence without its full stop.
     pub remedy: &'static str,
     versions: Range<Version>,
+}
+
+impl AdapterKind {
+    /// The providers that can drive such an adapter, best first.
+    pub fn providers(self) -> impl Iterator<Item = &'static KnownProvider> {
+        KnownProvider::all().iter().filter(move |row| row.adapters.contains(&self))
+    }
 }
 
 impl KnownProvider {

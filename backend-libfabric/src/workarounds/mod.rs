@@ -1,7 +1,7 @@
 //! What depends on libfabric's private layouts.
 //!
 //! Each module names the versions whose source it was checked against. With any other it is switched
-//! off, and [`Library::workarounds_off`] says so.
+//! off, and [`Library::workarounds_off`](crate::Library::workarounds_off) says so.
 
 pub(crate) mod shm_lock_recovery;
 #[allow(unsafe_code)]
@@ -12,7 +12,6 @@ pub(crate) mod tcp_handshakes;
 
 use std::ops::RangeInclusive;
 
-use crate::Library;
 use crate::providers::Version;
 
 /// A way around a fault of one provider.
@@ -39,15 +38,7 @@ impl Workaround {
     }
 }
 
-impl Library {
-    /// The workarounds for `provider` that are switched off, because evfab was not checked against
-    /// this version's private layouts.
-    pub fn workarounds_off(&self, provider: &str) -> impl Iterator<Item = &'static Workaround> {
-        off(provider, self.version())
-    }
-}
-
-fn off(provider: &str, version: Version) -> impl Iterator<Item = &'static Workaround> {
+pub(crate) fn off(provider: &str, version: Version) -> impl Iterator<Item = &'static Workaround> {
     ALL.into_iter().filter(move |known| known.provider == provider && !known.is_on(version))
 }
 

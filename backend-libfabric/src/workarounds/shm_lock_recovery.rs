@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use super::Workaround;
 use crate::connectionless::shm;
-use crate::lock;
+use crate::sync::lock;
 
 pub(crate) static WORKAROUND: Workaround = Workaround {
     provider: "shm",

@@ -4,7 +4,6 @@
 //! receives. So a caller whose first byte is wrong is hung up on.
 
 use super::Workaround;
-use crate::interpose::sockets::PortUse;
 use crate::providers::Version;
 
 pub(crate) static WORKAROUND: Workaround = Workaround {
@@ -15,6 +14,13 @@ pub(crate) static WORKAROUND: Workaround = Workaround {
 
 const SOCK_CONN_REQ: u8 = 0;
 const SOCK_WIRE_PROTO_VERSION: u8 = 2;
+
+/// What a provider listens for.
+#[derive(Clone, Copy)]
+pub(crate) enum PortUse {
+    Requests,
+    Data,
+}
 
 pub(crate) fn first_byte(port: PortUse, version: Version) -> Option<u8> {
     WORKAROUND.is_on(version).then_some(match port {

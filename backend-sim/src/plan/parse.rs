@@ -79,7 +79,7 @@ fn fault(name: &str, settings: &[String]) -> Result<Fault, String> {
             names.join(", ")
         ));
     };
-    let moments: &[&str] = match kind.site() {
+    let moments: &[&str] = match kind.point() {
         None => &["at"],
         Some(_) if kind == FaultKind::RegistrationError => &["at", "nth", "addresses"],
         Some(_) => &["at", "nth"],

@@ -5,7 +5,8 @@ use evfab_api::Time;
 
 use super::{HEADER, Plan, VERSION};
 use crate::fault::Trigger;
-use crate::{Fault, RegistrationCause, nanos};
+use crate::numbers::nanos;
+use crate::{Fault, RegistrationCause};
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

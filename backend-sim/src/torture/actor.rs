@@ -12,8 +12,8 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::model::{Life, Model, require};
-use super::{Phase, STORM, Setup};
-use crate::{Node, SimProvider, SimTransport, next_events};
+use super::{FAULT_PHASE, Phase, Setup};
+use crate::{Node, SimProvider, SimTransport, wait_for_events};
 
 pub(super) const PORT: u16 = 7000;
 pub(super) const BUFFER_SIZE: usize = 2048;
@@ -51,13 +51,13 @@ pub(super) async fn live(node: Node, index: usize, setup: Setup, model: Rc<RefCe
     let mut actor = Actor::new(node, index, setup);
     let mut events = Vec::new();
     loop {
-        next_events(&actor.transport, &mut events).await;
+        wait_for_events(&actor.transport, &mut events).await;
         let model = &mut model.borrow_mut();
         // The model must be up to date before the next call, as the engine is.
         let mut timers = Vec::new();
         events.drain(..).for_each(|event| timers.extend(actor.react(model, event)));
         timers.into_iter().for_each(|due| actor.on_timer(model, due));
-        actor.pump(model);
+        actor.advance(model);
         if actor.random.random_ratio(1, 4) {
             actor.check_sleep();
         }
@@ -92,7 +92,7 @@ impl Actor {
             life,
             setup,
             random,
-            phase: Phase::Storm,
+            phase: Phase::Faults,
             acceptor: None,
             handles: BTreeMap::new(),
             requests: Vec::new(),
@@ -130,8 +130,8 @@ impl Actor {
         }
         match Phase::AFTER_STORM.into_iter().find(|phase| phase.start() == due) {
             Some(phase) => self.enter(model, phase),
-            None if now < Time::ZERO + STORM => {
-                (0..self.random.random_range(1..=3)).for_each(|_| self.make_a_move(model));
+            None if now < Time::ZERO + FAULT_PHASE => {
+                (0..self.random.random_range(1..=3)).for_each(|_| self.random_operation(model));
                 let pause = Duration::from_nanos(self.random.random_range(1..80_000));
                 self.wake_at(now + pause);
             }
@@ -142,7 +142,7 @@ impl Actor {
     fn enter(&mut self, model: &mut Model, phase: Phase) {
         self.phase = phase;
         match phase {
-            Phase::Storm => {}
+            Phase::Faults => {}
             // One more message shows a peer that is gone without a word.
             Phase::Settle => self.handles.values_mut().for_each(|handle| {
                 handle.sends_wanted += 1;

@@ -3,7 +3,7 @@
 //! The model sees only calls and events of the public traits, and shares no code with the engine.
 //! A run has four phases, at fixed virtual times:
 //!
-//! 1. **Storm.** Nodes connect, send, read, write, deregister, close and abort while faults strike.
+//! 1. **Faults.** Nodes connect, send, read, write, deregister, close and abort while faults strike.
 //! 2. **Settle.** Faults have stopped. Everything under way must end without further prodding.
 //! 3. **Close.** Every channel must close, and every buffer come back.
 //! 4. **Recover.** New channels between all neighbours must deliver and close cleanly.
@@ -15,10 +15,10 @@
 
 mod actor;
 mod audit;
+mod event_handling;
 mod model;
-mod moves;
+mod operations;
 mod pattern;
-mod reactions;
 mod windows;
 
 use std::cell::RefCell;
@@ -32,11 +32,11 @@ use rand_chacha::ChaCha8Rng;
 use self::model::Model;
 use crate::{Chaos, Network, Plan, PlanError, Simulation};
 
-const STORM: Duration = Duration::from_millis(2);
+const FAULT_PHASE: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Phase {
-    Storm,
+    Faults,
     Settle,
     Close,
     Recover,
@@ -89,7 +89,7 @@ fn node_name(node: usize) -> String {
 ///
 /// If the contract is broken, with the number of its line.
 pub fn run(simulation: &Simulation) {
-    let mut random = dice(simulation.seed());
+    let mut random = chaos_state(simulation.seed());
     let setup = Setup::draw(simulation.seed(), &mut random);
     simulation.set_network(
         Network::new()
@@ -99,7 +99,7 @@ pub fn run(simulation: &Simulation) {
             .socket_buffer(1 << random.random_range(10..=20u32)),
     );
     if random.random_ratio(3, 4) {
-        simulation.unleash(Chaos::new(STORM).intensity(random.random_range(1..=2)));
+        simulation.unleash(Chaos::new(FAULT_PHASE).intensity(random.random_range(1..=2)));
     }
     let model = Rc::new(RefCell::new(Model::new(simulation.clone(), setup)));
     for index in 0..setup.nodes {
@@ -116,12 +116,12 @@ pub fn run(simulation: &Simulation) {
 /// Fails if the plan names a node that the run of its seed does not have.
 pub fn check_plan(plan: &Plan) -> Result<(), PlanError> {
     let simulation = Simulation::replay(plan);
-    let setup = Setup::draw(simulation.seed(), &mut dice(simulation.seed()));
+    let setup = Setup::draw(simulation.seed(), &mut chaos_state(simulation.seed()));
     (0..setup.nodes).for_each(|index| drop(simulation.add_node(&node_name(index))));
     simulation.check_faults()
 }
 
 /// Not the numbers that the network draws from the same seed.
-fn dice(seed: u64) -> ChaCha8Rng {
+fn chaos_state(seed: u64) -> ChaCha8Rng {
     ChaCha8Rng::seed_from_u64(!seed)
 }

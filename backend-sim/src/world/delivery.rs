@@ -16,7 +16,7 @@ use evfab_api::provider::{Entry, OpId, errno};
 use evfab_api::{Access, RawError};
 
 use super::World;
-use super::agenda::Action;
+use super::event_queue::Action;
 use super::packet::{Body, Payload, Write};
 use super::state::{Completion, EndpointId, Stage};
 use crate::dma::Spans;
@@ -59,7 +59,7 @@ impl World {
 
     pub(super) fn read_streams(&mut self, process: usize) {
         while let Some(id) = self.processes[process].readable.pop_front() {
-            self.warm_streams(process);
+            self.prefetch_streams(process);
             if let Some(endpoint) = self.endpoints.get_mut(id) {
                 endpoint.readable = false;
                 self.read_inbox(id);
@@ -182,7 +182,7 @@ impl World {
         if pauses {
             write.begun = Some(memory);
             self.endpoints[id].in_mid_write = true;
-            self.agenda.add(self.now + WRITE_PAUSE, Action::Resume(id));
+            self.event_queue.add(self.now + WRITE_PAUSE, Action::Resume(id));
             return Some(write);
         }
         if let Some(value) = write.notification {

@@ -10,11 +10,11 @@ use rand::Rng;
 use rand::seq::IndexedRandom;
 
 use super::World;
-use super::agenda::Action;
+use super::event_queue::Action;
 use super::state::EndpointId;
 use super::wire::Block;
-use crate::chaos::Dice;
-use crate::fault::{Site, Trigger};
+use crate::chaos::ChaosState;
+use crate::fault::{FaultPoint, Trigger};
 use crate::{Chaos, Fault, FaultKind};
 
 /// What the executor must do to a node's tasks.
@@ -40,11 +40,11 @@ struct Pending {
 pub(crate) struct Script {
     /// Faults that happen at a time, with a serial number.
     timed: BTreeMap<(Time, u64), Pending>,
-    /// Faults that wait for their node to pass their site, by its name in lower case.
+    /// Faults that wait for their node to pass their point, by its name in lower case.
     lurking: BTreeMap<String, Vec<Pending>>,
-    /// A bit for each site that some fault has waited at.
+    /// A bit for each point that some fault has waited at.
     sites: u8,
-    dice: Option<Dice>,
+    chaos_state: Option<ChaosState>,
     pub(crate) struck: Vec<Fault>,
     /// Faults whose time came when their node did not exist.
     strays: Vec<Fault>,
@@ -67,7 +67,7 @@ impl Script {
 
 impl World {
     pub(crate) fn inject(&mut self, mut fault: Fault, drawn_until: Option<Time>) {
-        match (fault.kind.site(), &mut fault.trigger) {
+        match (fault.kind.point(), &mut fault.trigger) {
             (None, Trigger::At(time)) => {
                 // Never now: a replay could not tell what the code had done at this instant.
                 *time = (*time).max(self.now + Duration::from_nanos(1));
@@ -76,8 +76,8 @@ impl World {
                 let serial = ties.map_or(0, |((_, serial), _)| serial + 1);
                 self.script.timed.insert((key.0, serial), Pending { fault, drawn_until });
             }
-            (site, _) => {
-                self.script.sites |= site.map_or(0, |site| 1 << site as u8);
+            (point, _) => {
+                self.script.sites |= point.map_or(0, |point| 1 << point as u8);
                 let lurking = self.script.lurking.entry(fault.node.to_ascii_lowercase());
                 lurking.or_default().push(Pending { fault, drawn_until });
             }
@@ -85,14 +85,14 @@ impl World {
     }
 
     pub(crate) fn unleash(&mut self, chaos: Chaos) {
-        self.script.dice = Some(Dice::new(chaos, self.seed, self.profile, self.now));
+        self.script.chaos_state = Some(ChaosState::new(chaos, self.seed, self.profile, self.now));
         (0..self.hosts.len()).for_each(|host| self.draw_faults(host));
     }
 
     pub(super) fn draw_faults(&mut self, host: usize) {
-        let Some(dice) = &mut self.script.dice else { return };
-        let (host, end) = (&self.hosts[host], dice.end);
-        for fault in dice.draw(&host.name, &host.site_counts, self.now) {
+        let Some(chaos_state) = &mut self.script.chaos_state else { return };
+        let (host, end) = (&self.hosts[host], chaos_state.end);
+        for fault in chaos_state.draw(&host.name, &host.site_counts, self.now) {
             self.inject(fault, Some(end));
         }
     }
@@ -103,24 +103,33 @@ impl World {
         self.script.struck.push(fault.clone());
     }
 
-    /// Counts that a host passes a site, and returns the fault that strikes there.
+    /// Counts that a host passes a point, and returns the fault that strikes there.
     #[inline]
-    pub(super) fn pass(&mut self, host: usize, site: Site) -> Option<Fault> {
-        self.hosts[host].site_counts[site as usize] += 1;
-        if self.script.sites & 1 << site as u8 == 0 { None } else { self.ambush(host, site, 0..0) }
+    pub(super) fn pass(&mut self, host: usize, point: FaultPoint) -> Option<Fault> {
+        self.hosts[host].site_counts[point as usize] += 1;
+        if self.script.sites & 1 << point as u8 == 0 {
+            None
+        } else {
+            self.take_fault_for(host, point, 0..0)
+        }
     }
 
     pub(super) fn pass_registration(&mut self, host: usize, memory: Range<usize>) -> Option<Fault> {
-        self.hosts[host].site_counts[Site::Registration as usize] += 1;
-        self.ambush(host, Site::Registration, memory)
+        self.hosts[host].site_counts[FaultPoint::Registration as usize] += 1;
+        self.take_fault_for(host, FaultPoint::Registration, memory)
     }
 
     #[inline(never)]
-    fn ambush(&mut self, host: usize, site: Site, memory: Range<usize>) -> Option<Fault> {
-        let (count, now) = (self.hosts[host].site_counts[site as usize], self.now);
+    fn take_fault_for(
+        &mut self,
+        host: usize,
+        point: FaultPoint,
+        memory: Range<usize>,
+    ) -> Option<Fault> {
+        let (count, now) = (self.hosts[host].site_counts[point as usize], self.now);
         let lurking = self.script.lurking.get_mut(&self.hosts[host].key)?;
         let place = lurking.iter().position(|Pending { fault, drawn_until }| {
-            fault.kind.site() == Some(site)
+            fault.kind.point() == Some(point)
                 && match &fault.trigger {
                     Trigger::At(time) => *time <= now,
                     Trigger::Nth(nth) => *nth == count,
@@ -166,7 +175,7 @@ impl World {
     fn draw_peer(&mut self, host: usize, kind: FaultKind) -> Option<usize> {
         let peers: Vec<_> =
             self.open_endpoints(host).map(|id| self.endpoints[id].peer.host()).collect();
-        let random = &mut self.script.dice.as_mut()?.random;
+        let random = &mut self.script.chaos_state.as_mut()?.random;
         let one = kind == FaultKind::ChannelError || random.random();
         peers.choose(random).copied().filter(|_| one)
     }
@@ -208,7 +217,7 @@ impl World {
         };
         self.record(host, fault);
         if let Some(duration) = fault.duration {
-            self.agenda.add(self.now + duration, Action::End(ending));
+            self.event_queue.add(self.now + duration, Action::End(ending));
         }
     }
 

@@ -7,9 +7,9 @@ use evfab_api::provider::{ControlEvent, errno};
 use evfab_api::{Address, Call, Error, ErrorKind, HandleId, RawError, SetupError, Step};
 
 use super::World;
-use super::packet::{Body, Dial, End};
+use super::packet::{Body, Connecting, End};
 use super::state::{EndpointId, Listener, Stage};
-use crate::fault::Site;
+use crate::fault::FaultPoint;
 
 const EPHEMERAL_PORTS: RangeInclusive<u16> = 32768..=60999;
 /// InfiniBand's reject reasons, negated as verbs reports them.
@@ -28,7 +28,7 @@ impl World {
     }
 
     pub(crate) fn resolve(&mut self, process: usize, channel: HandleId, name: &str, port: u16) {
-        let found = match self.pass(self.processes[process].host, Site::Resolve) {
+        let found = match self.pass(self.processes[process].host, FaultPoint::Resolve) {
             Some(_) => Err(unresolved(Step::Connect, format!("an injected fault for {name:?}"))),
             None => self.look_up(name, port, Step::Connect),
         };
@@ -124,8 +124,8 @@ impl World {
     }
 
     /// Fails the endpoint if a fault strikes this step of its handshake.
-    fn survives(&mut self, id: EndpointId, site: Site) -> bool {
-        let Some(fault) = self.pass(self.endpoints[id].here.host(), site) else { return true };
+    fn survives(&mut self, id: EndpointId, point: FaultPoint) -> bool {
+        let Some(fault) = self.pass(self.endpoints[id].here.host(), point) else { return true };
         let typical =
             self.profile.raw((errno::ETIMEDOUT, -errno::ETIMEDOUT), (errno::ECONNRESET, 0));
         self.fail_with_event(id, fault.raw.unwrap_or(typical), fault.data);
@@ -148,7 +148,7 @@ impl World {
         let peer = if is_local { Some(host) } else { self.host_at(target.ip()) };
         let nobody = End::new(peer.unwrap_or(host), EndpointId::NONE);
         let id = self.add_endpoint(process, channel, nobody, Stage::Connecting)?;
-        if !self.survives(id, Site::Connect) {
+        if !self.survives(id, FaultPoint::Connect) {
             return Ok(());
         }
         if peer.is_none() {
@@ -159,7 +159,7 @@ impl World {
         }
         let ip: IpAddr = if is_local { target.ip() } else { self.hosts[host].ip };
         let source = SocketAddr::new(ip, self.free_port(host).unwrap_or(0));
-        self.send(id, Body::Request(Box::new(Dial { target, source, data: data.to_vec() })));
+        self.send(id, Body::Request(Box::new(Connecting { target, source, data: data.to_vec() })));
         Ok(())
     }
 
@@ -168,7 +168,7 @@ impl World {
         self.send_aside(from, to, Body::Reject(raw, data.to_vec()));
     }
 
-    pub(super) fn on_request(&mut self, from: End, to: End, dial: &Dial) {
+    pub(super) fn on_request(&mut self, from: End, to: End, dial: &Connecting) {
         let listener = self.hosts[to.host()].listeners.get(&dial.target.port()).copied();
         let reachable = |l: &Listener| !l.address.ip().is_loopback() || from.host == to.host;
         let Some(Listener { process, id, .. }) = listener.filter(reachable) else {
@@ -208,7 +208,7 @@ impl World {
     ) -> Result<(), RawError> {
         let peer = self.take_request(process, request, Call::Accept)?;
         let id = self.add_endpoint(process, channel, peer, Stage::Accepting)?;
-        if self.survives(id, Site::Accept) {
+        if self.survives(id, FaultPoint::Accept) {
             self.send(id, Body::Accept(data.to_vec()));
             if !self.profile.has_queue_pairs() {
                 self.establish(id, Vec::new());
@@ -241,7 +241,7 @@ impl World {
     }
 
     fn establish(&mut self, id: EndpointId, data: Vec<u8>) -> bool {
-        let survived = self.survives(id, Site::Handshake);
+        let survived = self.survives(id, FaultPoint::Handshake);
         if survived {
             let endpoint = &mut self.endpoints[id];
             endpoint.stage = Stage::Open;

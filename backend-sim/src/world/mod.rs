@@ -3,22 +3,22 @@
 //! [`World`] is one state machine, with its methods spread over this module's files by subject. It
 //! runs no user code except wakers, and knows nothing of tasks.
 
-mod agenda;
 #[allow(unsafe_code)]
 mod delivery;
+mod event_queue;
 mod faults;
 mod fifo;
 mod handshake;
 mod packet;
 #[allow(unsafe_code)]
 mod posting;
-mod queues;
+mod prefetch;
+mod process_queues;
 mod regions;
 mod report;
 mod sleepers;
 mod state;
 mod teardown;
-mod warming;
 mod wire;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -33,9 +33,9 @@ use slab::Slab;
 pub(crate) use self::faults::Order;
 pub(crate) use self::posting::Transfer;
 pub(crate) use self::report::listing;
-pub(crate) use self::sleepers::Bell;
+pub(crate) use self::sleepers::WakeFlag;
 
-use self::agenda::{Action, Agenda};
+use self::event_queue::{Action, EventQueue};
 use self::faults::Script;
 use self::packet::Spares;
 use self::sleepers::SleeperState;
@@ -73,12 +73,12 @@ pub(crate) struct World {
     host_names: BTreeMap<String, usize>,
     pub(crate) processes: Slab<Process>,
     endpoints: Endpoints,
-    agenda: Agenda,
+    event_queue: EventQueue,
     outages: Outages,
     pub(crate) script: Script,
     sleepers: Slab<SleeperState>,
     alarms: BTreeSet<(Time, usize)>,
-    /// Armed sleepers that wait for a time, naps aside.
+    /// Armed sleepers that wait for a time, back-offs aside.
     timed_sleepers: usize,
     spares: Spares,
     witnesses: Vec<regions::Witness>,
@@ -103,7 +103,7 @@ impl World {
             host_names: BTreeMap::new(),
             processes: Slab::new(),
             endpoints: Endpoints::default(),
-            agenda: Agenda::default(),
+            event_queue: EventQueue::default(),
             outages: Outages::default(),
             script: Script::default(),
             sleepers: Slab::new(),
@@ -143,7 +143,7 @@ impl World {
     #[inline]
     fn witness(&mut self, place: usize, what: u64) {
         for word in [self.now.as_nanos(), place as u64, what] {
-            self.hash = crate::mix(self.hash, word);
+            self.hash = crate::numbers::mix(self.hash, word);
         }
     }
 
@@ -160,12 +160,13 @@ impl World {
     }
 
     pub(crate) fn next_due(&self) -> Time {
-        self.agenda.next_due().min(self.next_alarm()).min(self.script.next_due())
+        self.event_queue.next_due().min(self.next_alarm()).min(self.script.next_due())
     }
 
     /// Whether anything is still to happen. Naps do not count, as they find nothing new.
     pub(crate) fn has_future(&self) -> bool {
-        self.timed_sleepers > 0 || self.agenda.next_due().min(self.script.next_due()) < Time::NEVER
+        self.timed_sleepers > 0
+            || self.event_queue.next_due().min(self.script.next_due()) < Time::NEVER
     }
 
     /// Runs everything that is due by `until`, and then it is that time.
@@ -178,12 +179,12 @@ impl World {
             self.now = self.now.max(due);
             if self.script.next_due() == due {
                 self.strike_next();
-            } else if let Some(action) = self.agenda.pop_due(due) {
+            } else if let Some(action) = self.event_queue.pop_due(due) {
                 (self.last_activity, self.idle_spins) = (self.now, 0);
-                self.warm_arrivals();
+                self.prefetch_arrivals();
                 self.perform(action);
             } else {
-                self.ring_next_alarm();
+                self.fire_next_alarm();
             }
         }
         self.now = self.now.max(until);
@@ -205,7 +206,7 @@ impl World {
     pub(crate) fn spin(&mut self, idle_turns: u32) {
         let grown = SHORTEST_SPIN * (1 << (idle_turns / 32).min(11));
         let step = grown.min((self.now - self.last_activity) / 8).min(LONGEST_SPIN);
-        let until = (self.now + step).min(self.agenda.next_due()).min(self.next_alarm());
+        let until = (self.now + step).min(self.event_queue.next_due()).min(self.next_alarm());
         self.idle_spins += 1;
         self.run_until(until.max(self.now + SHORTEST_SPIN));
     }

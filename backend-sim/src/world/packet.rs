@@ -53,7 +53,7 @@ impl Spares {
     }
 }
 
-pub(super) struct Dial {
+pub(super) struct Connecting {
     pub(super) target: SocketAddr,
     pub(super) source: SocketAddr,
     pub(super) data: Vec<u8>,
@@ -69,7 +69,7 @@ pub(super) struct Write {
 }
 
 pub(super) enum Body {
-    Request(Box<Dial>),
+    Request(Box<Connecting>),
     Accept(Vec<u8>),
     /// The connecting side has seen the `Accept`.
     Ready,

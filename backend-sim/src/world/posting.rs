@@ -7,7 +7,7 @@ use super::World;
 use super::packet::{Body, HEADER_BYTES, Payload, Write};
 use super::state::{Completion, EndpointId, Receive, Stage};
 use crate::dma::Spans;
-use crate::fault::Site;
+use crate::fault::FaultPoint;
 
 /// An operation on the send queue.
 #[derive(Clone, Copy)]
@@ -52,7 +52,7 @@ impl World {
             .endpoint_of(process, channel)
             .filter(|id| !matches!(self.endpoints[*id].stage, Stage::Connecting | Stage::Accepting))
             .ok_or(RawError::of_call(call, errno::ENOTCONN))?;
-        if let Some(fault) = self.pass(host, Site::Post) {
+        if let Some(fault) = self.pass(host, FaultPoint::Post) {
             self.hosts[host].busy_posts = fault.count;
         }
         if self.hosts[host].busy_posts > 0 {
@@ -99,7 +99,7 @@ impl World {
         if len > if op.is_some() { 1 << 30 } else { self.profile.inject_size() } {
             return Err(RawError::of_call(call, errno::EMSGSIZE));
         }
-        self.warm_channels_after(process, channel.index());
+        self.prefetch_channels_after(process, channel.index());
         let id = self.admit(process, channel, call)?;
         let (queue_pair, has_room) = (self.profile.has_queue_pairs(), self.has_room(id, len));
         let endpoint = &mut self.endpoints[id];

@@ -10,11 +10,11 @@ use evfab_api::Time;
 use evfab_api::provider::{Armed, Sleep};
 
 use super::World;
-use crate::lock;
+use crate::sync::lock;
 
 /// The part of a sleeper that any thread may use.
 #[derive(Debug, Default)]
-pub(crate) struct Bell {
+pub(crate) struct WakeFlag {
     pub(crate) rung: AtomicBool,
     pub(crate) task: Mutex<Option<Waker>>,
 }
@@ -23,9 +23,9 @@ thread_local! {
     static ANY_RUNG: Cell<bool> = const { Cell::new(false) };
 }
 
-impl Bell {
-    /// Uses `waker`, and returns whether it leads to a bell.
-    pub(crate) fn is_rung_by(waker: &Waker) -> bool {
+impl WakeFlag {
+    /// Uses `waker`, and returns whether it leads to a wake flag.
+    pub(crate) fn is_set_by(waker: &Waker) -> bool {
         ANY_RUNG.set(false);
         waker.wake_by_ref();
         ANY_RUNG.get()
@@ -37,7 +37,7 @@ impl Bell {
     }
 }
 
-impl Wake for Bell {
+impl Wake for WakeFlag {
     fn wake(self: Arc<Self>) {
         self.wake_by_ref();
     }
@@ -51,7 +51,7 @@ impl Wake for Bell {
 
 #[derive(Default)]
 pub(super) struct SleeperState {
-    bell: Arc<Bell>,
+    wake_flag: Arc<WakeFlag>,
     armed: Option<Sleep>,
     /// Whose signal it hears.
     process: Option<usize>,
@@ -62,10 +62,14 @@ impl World {
         self.sleepers.insert(SleeperState::default())
     }
 
-    /// Gives a sleeper its process, if it has one, and returns its bell.
-    pub(crate) fn adopt_sleeper(&mut self, sleeper: usize, process: Option<usize>) -> Arc<Bell> {
+    /// Gives a sleeper its process, if it has one, and returns its wake flag.
+    pub(crate) fn adopt_sleeper(
+        &mut self,
+        sleeper: usize,
+        process: Option<usize>,
+    ) -> Arc<WakeFlag> {
         self.sleepers[sleeper].process = process;
-        self.sleepers[sleeper].bell.clone()
+        self.sleepers[sleeper].wake_flag.clone()
     }
 
     pub(super) fn disown_sleeper(&mut self, sleeper: usize) {
@@ -87,7 +91,7 @@ impl World {
     }
 
     pub(crate) fn arm(&mut self, sleeper: usize, sleep: Sleep) -> Armed {
-        let SleeperState { bell, process, .. } = &self.sleepers[sleeper];
+        let SleeperState { wake_flag, process, .. } = &self.sleepers[sleeper];
         let process = *process;
         let stands = |process| match sleep.back_off {
             Some(_) => self.has_news(process),
@@ -96,7 +100,7 @@ impl World {
         if process.is_some_and(stands) {
             return Armed::Signalled;
         }
-        if bell.rung.swap(false, SeqCst) {
+        if wake_flag.rung.swap(false, SeqCst) {
             return Armed::Woken;
         }
         process.into_iter().for_each(|process| self.processes[process].empty_polls = 0);
@@ -136,11 +140,11 @@ impl World {
         }
     }
 
-    pub(super) fn ring_next_alarm(&mut self) {
+    pub(super) fn fire_next_alarm(&mut self) {
         if let Some(&(_, sleeper)) = self.alarms.first() {
             self.disarm(sleeper);
             self.alarm_rang = true;
-            self.sleepers[sleeper].bell.wake_task();
+            self.sleepers[sleeper].wake_flag.wake_task();
         }
     }
 }

@@ -13,7 +13,7 @@ use super::fifo::Fifo;
 use super::packet::{Body, End, HEADER_BYTES};
 use super::regions::Region;
 use crate::dma::Spans;
-use crate::fault::Site;
+use crate::fault::FaultPoint;
 
 pub(crate) struct Host {
     pub(crate) name: Rc<str>,
@@ -29,7 +29,7 @@ pub(crate) struct Host {
     pub(super) downlink_free: Time,
     pub(super) slowness: Duration,
     pub(super) busy_posts: u64,
-    pub(super) site_counts: [u64; Site::COUNT],
+    pub(super) site_counts: [u64; FaultPoint::COUNT],
     pub(super) listeners: BTreeMap<u16, Listener>,
     pub(super) last_port: u16,
     pub(crate) memlock: u64,
@@ -51,7 +51,7 @@ impl Host {
             downlink_free: Time::ZERO,
             slowness: Duration::ZERO,
             busy_posts: 0,
-            site_counts: [0; Site::COUNT],
+            site_counts: [0; FaultPoint::COUNT],
             listeners: BTreeMap::new(),
             last_port: 0,
             memlock: u64::MAX,
@@ -243,7 +243,7 @@ impl Endpoints {
     }
 
     #[inline]
-    pub(super) fn warm(&self, id: EndpointId) {
+    pub(super) fn prefetch_endpoint(&self, id: EndpointId) {
         self.all.get(id.key as usize).into_iter().for_each(crate::dma::prefetch_value);
     }
 }

@@ -7,10 +7,10 @@ use evfab_api::provider::errno;
 use rand::Rng;
 
 use super::World;
-use super::agenda::Action;
+use super::event_queue::Action;
 use super::packet::{Body, End, HEADER_BYTES, Packet};
 use super::state::{Endpoint, EndpointId, Stage};
-use crate::nanos;
+use crate::numbers::nanos;
 
 /// Blocks what `from` sends to `to`. `None` is any host.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -35,7 +35,7 @@ impl World {
     /// Sends a packet that no endpoint keeps in order, and that takes no time on a link.
     pub(super) fn send_aside(&mut self, from: End, to: End, body: Body) -> Time {
         let due = self.now + self.latency(from, to);
-        self.agenda.add(due, Action::Arrive(Packet { from, to, body }));
+        self.event_queue.add(due, Action::Arrive(Packet { from, to, body }));
         due
     }
 
@@ -61,7 +61,7 @@ impl World {
             let name = format!("{} to {}", body.name(), self.hosts[to.host()].name);
             timeline.add(from.host(), name, start, Some(end));
         }
-        self.agenda.add(endpoint.last_arrival, Action::ReachPort(Packet { from, to, body }));
+        self.event_queue.add(endpoint.last_arrival, Action::ReachPort(Packet { from, to, body }));
     }
 
     /// A free port has passed the packet on while it came in; a busy one queues it.
@@ -78,7 +78,7 @@ impl World {
         if due == self.now {
             self.arrive(packet)
         } else {
-            self.agenda.add(due, Action::Arrive(packet))
+            self.event_queue.add(due, Action::Arrive(packet))
         }
     }
 
@@ -141,7 +141,8 @@ impl World {
         let Some(endpoint) = self.endpoints.get_mut(id) else { return };
         if endpoint.stuck_since.is_none() {
             endpoint.stuck_since = Some(self.now);
-            self.agenda.add(self.now + self.profile.retry_time(), Action::GiveUp(id, self.now));
+            self.event_queue
+                .add(self.now + self.profile.retry_time(), Action::GiveUp(id, self.now));
         }
     }
 

@@ -24,6 +24,8 @@ struct Child {
 }
 
 /// Waits for several processes, which the caller numbers. Dropping it kills them all.
+#[derive(derive_more::Debug)]
+#[debug("Supervisor")]
 pub struct Supervisor {
     children: BTreeMap<usize, Child>,
     starts: u64,
@@ -126,11 +128,5 @@ impl Supervisor {
     /// Each running process, with the time since its last line or its start.
     pub fn silences(&self) -> impl Iterator<Item = (usize, Duration)> {
         self.children.iter().map(|(number, child)| (*number, self.elapsed - child.last_event_at))
-    }
-}
-
-impl std::fmt::Debug for Supervisor {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Supervisor").finish_non_exhaustive()
     }
 }

@@ -23,8 +23,8 @@ use evfab_api::provider::{RegistrationFailure, errno};
 use evfab_api::*;
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use crate::kit::*;
 use crate::side::Side;
+use crate::steps::*;
 use crate::verdict::{Failure, Verdict};
 use crate::{Case, Role};
 

@@ -1,10 +1,10 @@
 //! Runs the two sides of a case, and survives whatever they do.
 
-mod play;
 mod protocol;
+mod run_side;
 mod simulated;
 mod worker;
-mod workers;
+mod worker_pair;
 
 use std::fmt;
 use std::io;
@@ -21,7 +21,7 @@ use evfab_cluster::process::{ChildCommand, Deliver, Process, attach};
 use self::protocol::Facts;
 use self::simulated::Simulated;
 pub use self::worker::serve;
-use self::workers::Workers;
+use self::worker_pair::Workers;
 use crate::side::Opener;
 use crate::skips::known_gap;
 use crate::{Case, CaseResult, Role, Run, Status, Subject, cases};
@@ -50,6 +50,8 @@ trait Runner {
 }
 
 /// Runs cases on one backend. A case that hangs or crashes fails, and the next one still runs.
+#[derive(derive_more::Debug)]
+#[debug("Harness(strict {:?})", self.strict)]
 pub struct Harness {
     runner: Box<dyn Runner>,
     facts: Option<Facts>,
@@ -85,7 +87,7 @@ impl Harness {
         open: impl Fn(Role, &TransportOptions) -> Result<Subject, SetupError> + Send + Sync + 'static,
     ) -> Self {
         let open = Arc::new(open);
-        Self::remote(move |role| workers::on_thread(role, open.clone()))
+        Self::remote(move |role| worker_pair::on_thread(role, open.clone()))
     }
 
     /// Each side in a process of its own, which `command` starts and which calls [`serve`]. Only
@@ -181,10 +183,4 @@ fn gap(case: &Case, facts: &Facts) -> Option<(String, bool)> {
         Some(gap) => (format!("{reason}: {}", gap.evidence), true),
         None => (reason, false),
     })
-}
-
-impl fmt::Debug for Harness {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Harness").field("strict", &self.strict).finish_non_exhaustive()
-    }
 }

@@ -10,10 +10,10 @@ use std::time::Duration;
 use evfab_api::provider::Sleeper;
 
 use super::Runner;
-use super::play::{describe_hang, describe_panic, play};
 use super::protocol::Facts;
+use super::run_side::{describe_hang, describe_panic, run_side};
 use crate::side::Opener;
-use crate::stage::{Clock, Note, Stage};
+use crate::side_host::{Clock, Note, SideHost};
 use crate::{Case, Role};
 
 type World = dyn Fn() -> (Rc<dyn Sleeper>, Rc<Opener>) + Send + Sync;
@@ -24,9 +24,9 @@ struct Shared {
     waits: RefCell<[String; 2]>,
 }
 
-struct SimulatedStage(Rc<Shared>, Role);
+struct SimulatedHost(Rc<Shared>, Role);
 
-impl Stage for SimulatedStage {
+impl SideHost for SimulatedHost {
     fn clock(&self) -> &Clock {
         &self.0.clock
     }
@@ -68,8 +68,9 @@ fn run_case(world: &World, case: &Case) -> Result<(), String> {
     let end = sleeper.now() + case.deadline();
     let (inboxes, waits) = Default::default();
     let shared = Rc::new(Shared { clock: Clock::new(sleeper), inboxes, waits });
-    let sides = Role::BOTH
-        .map(|role| play(case, role, Rc::new(SimulatedStage(shared.clone(), role)), open.clone()));
+    let sides = Role::BOTH.map(|role| {
+        run_side(case, role, Rc::new(SimulatedHost(shared.clone(), role)), open.clone())
+    });
     match shared.clock.run(sides.into(), end) {
         Some(verdict) => verdict.map_err(|failure| failure.0),
         None => Err(describe_hang(case.deadline(), &shared.waits.borrow())),

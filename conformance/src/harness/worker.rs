@@ -14,10 +14,10 @@ use evfab_api::{SetupError, Time, TransportOptions};
 use evfab_cluster::lines::{self, Lines};
 use rustix::process::{Signal, getpid, kill_process, set_parent_process_death_signal};
 
-use super::play::{describe_panic, play};
 use super::protocol::{self, Facts, Order, Reply};
+use super::run_side::{describe_panic, run_side};
 use crate::side::Opener;
-use crate::stage::{Clock, Note, Stage};
+use crate::side_host::{Clock, Note, SideHost};
 use crate::{Role, Subject, case};
 
 struct Worker {
@@ -47,7 +47,7 @@ impl Worker {
     }
 }
 
-impl Stage for Worker {
+impl SideHost for Worker {
     fn clock(&self) -> &Clock {
         &self.clock
     }
@@ -132,7 +132,7 @@ pub(super) fn work(stream: UnixStream, open: Rc<Opener>, own_process: bool) -> i
                 worker.reply(&Reply::Facts(Err(mismatch)));
             }
             Order::Play { case, role } => {
-                worker.reply(&Reply::Ended(play_case(&worker, &case, role, &open)))
+                worker.reply(&Reply::Ended(run_case(&worker, &case, role, &open)))
             }
             Order::Note(_) => {}
         }
@@ -140,10 +140,10 @@ pub(super) fn work(stream: UnixStream, open: Rc<Opener>, own_process: bool) -> i
     Ok(())
 }
 
-fn play_case(worker: &Rc<Worker>, name: &str, role: Role, open: &Rc<Opener>) -> Result<(), String> {
+fn run_case(worker: &Rc<Worker>, name: &str, role: Role, open: &Rc<Opener>) -> Result<(), String> {
     let case = case(name).ok_or_else(|| format!("{role}: there is no case {name:?}"))?;
     let run =
-        || worker.clock.run(vec![play(case, role, worker.clone(), open.clone())], Time::NEVER);
+        || worker.clock.run(vec![run_side(case, role, worker.clone(), open.clone())], Time::NEVER);
     match catch_unwind(AssertUnwindSafe(run)) {
         Ok(verdict) => verdict.unwrap_or(Ok(())).map_err(|failure| failure.0),
         Err(panic) => Err(format!("{role}: {}", describe_panic(&*panic))),

@@ -24,6 +24,8 @@ pub(super) fn buffers(
 }
 
 /// One end of a ping-pong, for a caller that times each round trip itself.
+#[derive(derive_more::Debug)]
+#[debug("PingPong(workload {:?})", self.workload)]
 pub struct PingPong<'a, T: Transport> {
     transport: &'a T,
     channel: &'a T::Channel,
@@ -94,12 +96,6 @@ impl<'a, T: Transport> PingPong<'a, T> {
         let received = self.received.as_ref().filter(|_| self.workload.checks_bytes);
         received
             .map_or(Ok(()), |received| payload::check(received, self.workload.size, self.number))
-    }
-}
-
-impl<T: Transport> std::fmt::Debug for PingPong<'_, T> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("PingPong").field("workload", self.workload).finish_non_exhaustive()
     }
 }
 

@@ -274,3 +274,33 @@ impl std::fmt::Display for Report {
         f.write_str(&text::render(self))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_run_with_warnings_does_not_look_like_one_without() {
+        let heading = |warnings: usize, problems: usize| {
+            let mut report = Report::begin();
+            report.warnings = vec!["<slow>".into(); warnings];
+            report.problems = vec!["down".into(); problems];
+            let page = report.conclude().to_html();
+            assert!(!page.contains("<slow>"));
+            page.split("<span").nth(1).unwrap().split("</span>").next().unwrap().to_owned()
+        };
+        assert_eq!(heading(0, 0), r#" class="verdict">passed"#);
+        assert_eq!(heading(2, 0), r#" class="verdict warned">passed with 2 warnings"#);
+        assert_eq!(heading(1, 1), r#" class="verdict failed">failed"#);
+    }
+
+    #[test]
+    fn text_that_xml_cannot_hold_leaves_junit_well_formed() {
+        let mut report = Report::begin();
+        report.problems.push("a \x1b[2J <b> & \u{ffff}".into());
+        let xml = report.conclude().to_junit();
+        let document = roxmltree::Document::parse(&xml).unwrap();
+        let failure = document.descendants().find(|node| node.has_tag_name("failure")).unwrap();
+        assert_eq!(failure.attribute("message"), Some("a \\u{1b}[2J <b> & \u{fffd}"));
+    }
+}

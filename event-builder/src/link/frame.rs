@@ -2,7 +2,11 @@
 
 use bytes::{Buf, BufMut};
 
-use super::{Note, Violation};
+use super::Violation;
+
+/// A few bytes of an application's state that ride on every frame, and so reach the peer even
+/// while messages are stalled. The peer sees the latest.
+pub type Note = [u8; 32];
 
 /// The bytes before a frame's payload.
 pub(super) const HEADER: usize = 64;

@@ -18,14 +18,11 @@ use evfab_api::{Buffer, Channel, ErrorKind, EventKind, Step, Time};
 
 pub use delivery::Delivery;
 pub use error::{LinkError, SendError, Violation};
+pub use frame::Note;
 use frame::Terms;
 pub use memory::LinkMemory;
 pub use options::LinkOptions;
 use options::SHORTEST_HEARTBEAT;
-
-/// A few bytes of an application's state that ride on every frame, and so reach the peer even
-/// while messages are stalled. The peer sees the latest.
-pub type Note = [u8; 32];
 
 /// Where a link is in its life.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,7 +42,7 @@ pub enum LinkState {
 
 /// The steps of a finish. Each side sends `Finish`, and answers the other's with `Confirm`.
 #[derive(Debug, Default)]
-struct Farewell {
+struct FinishSteps {
     wanted: bool,
     finish_sent: bool,
     finish_received: bool,
@@ -62,7 +59,7 @@ pub struct Link<C> {
     connected: bool,
     hello_sent: bool,
     peer_terms: Option<Terms>,
-    farewell: Farewell,
+    finish_steps: FinishSteps,
     outcome: Option<Result<(), LinkError>>,
 
     /// Frames that took credit, and how many the peer allows.
@@ -98,7 +95,7 @@ impl<C: Channel> Link<C> {
             connected: false,
             hello_sent: false,
             peer_terms: None,
-            farewell: Farewell::default(),
+            finish_steps: FinishSteps::default(),
             outcome: None,
             sent: 0,
             allowed: 0,
@@ -131,7 +128,7 @@ impl<C: Channel> Link<C> {
             Some(Ok(())) => LinkState::Finished,
             Some(Err(error)) => LinkState::Failed(error),
             None if !self.has_opened() => LinkState::Opening,
-            None if self.farewell.wanted => LinkState::Finishing,
+            None if self.finish_steps.wanted => LinkState::Finishing,
             None => LinkState::Open,
         }
     }
@@ -165,7 +162,7 @@ impl<C: Channel> Link<C> {
     /// Grants credit, sends what is due and watches the peer. Call it before each sleep, and
     /// again by the time that it returns.
     pub fn advance(&mut self, now: Time) -> Time {
-        if self.outcome.is_some() || self.farewell.closing {
+        if self.outcome.is_some() || self.finish_steps.closing {
             return Time::NEVER;
         }
         self.set_clock(now);
@@ -173,9 +170,9 @@ impl<C: Channel> Link<C> {
         let batch_due = self.flush_if_due();
         self.send_control();
         let liveness = self.memory.options.liveness;
-        let Farewell { confirm_sent, confirm_received, .. } = self.farewell;
+        let FinishSteps { confirm_sent, confirm_received, .. } = self.finish_steps;
         if confirm_sent && confirm_received {
-            self.farewell.closing = true;
+            self.finish_steps.closing = true;
             self.channel.close(liveness);
             return Time::NEVER;
         }
@@ -194,7 +191,7 @@ impl<C: Channel> Link<C> {
     /// Takes no more messages, and ends the link once both sides have had all that was sent.
     /// The peer's end finishes by itself. [`LinkState::Finished`] is the confirmation.
     pub fn finish(&mut self) {
-        self.farewell.wanted = true;
+        self.finish_steps.wanted = true;
         self.batch_limit = 0;
     }
 
@@ -241,7 +238,7 @@ impl<C: Channel> Link<C> {
     }
 
     fn end(&mut self, error: LinkError) {
-        let confirmed = self.farewell.confirm_received && self.farewell.finish_received;
+        let confirmed = self.finish_steps.confirm_received && self.finish_steps.finish_received;
         self.outcome = Some(if confirmed { Ok(()) } else { Err(error) });
         (self.batch, self.batch_limit) = (None, 0);
         self.channel.abort();

@@ -27,10 +27,10 @@ impl<C: Channel> Link<C> {
             Kind::Hello => self.peer_terms = Some(Terms::unpack(header.value)),
             Kind::Update => {}
             Kind::Finish => {
-                self.farewell.finish_received = true;
+                self.finish_steps.finish_received = true;
                 self.finish();
             }
-            Kind::Confirm => self.farewell.confirm_received = true,
+            Kind::Confirm => self.finish_steps.confirm_received = true,
         }
         self.post(buffer);
         Ok(None)
@@ -41,8 +41,8 @@ impl<C: Channel> Link<C> {
             Kind::Hello => self.peer_terms.is_none(),
             _ if self.peer_terms.is_none() => false,
             Kind::Update => true,
-            Kind::Message | Kind::Batch | Kind::Finish => !self.farewell.finish_received,
-            Kind::Confirm => self.farewell.finish_sent,
+            Kind::Message | Kind::Batch | Kind::Finish => !self.finish_steps.finish_received,
+            Kind::Confirm => self.finish_steps.finish_sent,
         };
         if !allowed || header.sequence != self.expected_sequence {
             return Err(Violation::Order);
@@ -82,6 +82,6 @@ impl<C: Channel> Link<C> {
         let fresh = self.grantable() - self.granted;
         let bunch = (self.memory.options.credits as u64 / 4).max(1);
         let wanted = fresh >= bunch || (fresh > 0 && self.granted == self.received);
-        wanted && !self.farewell.finish_received
+        wanted && !self.finish_steps.finish_received
     }
 }

@@ -84,7 +84,7 @@ impl<C: Channel> Link<C> {
     fn peer_limit(&self) -> Result<usize, SendError> {
         match (self.state(), self.peer_terms) {
             (LinkState::Open, Some(terms)) => Ok(terms.message_size as usize),
-            (LinkState::Opening, _) if !self.farewell.wanted => Err(SendError::Stalled),
+            (LinkState::Opening, _) if !self.finish_steps.wanted => Err(SendError::Stalled),
             _ => Err(SendError::Ended),
         }
     }
@@ -95,7 +95,7 @@ impl<C: Channel> Link<C> {
             return Time::NEVER;
         }
         let due = *self.batch_due.get_or_insert(self.now + self.memory.options.flush_after);
-        if due > self.now && !self.farewell.wanted {
+        if due > self.now && !self.finish_steps.wanted {
             return due;
         }
         let _ = self.flush();
@@ -148,20 +148,23 @@ impl<C: Channel> Link<C> {
         if self.channel.send(header, 0).is_ok() {
             self.control_in_flight = true;
             self.hello_sent = true;
-            self.farewell.finish_sent |= kind == Kind::Finish;
-            self.farewell.confirm_sent |= kind == Kind::Confirm;
+            self.finish_steps.finish_sent |= kind == Kind::Finish;
+            self.finish_steps.confirm_sent |= kind == Kind::Confirm;
             self.on_connected();
             self.on_posted(granted);
         }
     }
 
     fn control_due(&self) -> Option<Kind> {
-        let farewell = &self.farewell;
+        let finish_steps = &self.finish_steps;
         if !self.hello_sent {
             Some(Kind::Hello)
-        } else if farewell.wanted && !farewell.finish_sent && self.batch.is_none() {
+        } else if finish_steps.wanted && !finish_steps.finish_sent && self.batch.is_none() {
             Some(Kind::Finish)
-        } else if farewell.finish_received && farewell.finish_sent && !farewell.confirm_sent {
+        } else if finish_steps.finish_received
+            && finish_steps.finish_sent
+            && !finish_steps.confirm_sent
+        {
             Some(Kind::Confirm)
         } else {
             let beat = self.now >= self.last_sent + self.heartbeat();

@@ -1,6 +1,5 @@
 //! A node that speaks LSEB's wire format: bare messages of fragments, and no handshake.
 
-use std::fmt;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -34,6 +33,8 @@ struct Inlet<C> {
 ///
 /// LSEB's protocol has no checksums, heartbeats or goodbye. So the run fails when a channel
 /// closes or nothing arrives for [`Config::quorum_timeout`], and [`stop`](Drive::stop) just leaves.
+#[derive(derive_more::Debug)]
+#[debug("LsebNode(rank {} of {})", self.rank, self.config.nodes())]
 pub struct LsebNode<T: Transport, S, K> {
     config: Config,
     rank: usize,
@@ -276,12 +277,6 @@ impl<T: Transport, S: Source, K: Sink> Drive for LsebNode<T, S, K> {
 
     fn stats(&self) -> &Stats {
         &self.stats
-    }
-}
-
-impl<T: Transport, S, K> fmt::Debug for LsebNode<T, S, K> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "LsebNode(rank {} of {})", self.rank, self.config.nodes())
     }
 }
 

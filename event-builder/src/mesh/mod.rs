@@ -7,9 +7,9 @@
 mod connecting;
 mod hello;
 mod options;
+mod trouble;
 
 use std::collections::{BTreeSet, VecDeque};
-use std::fmt;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -17,6 +17,7 @@ use evfab_api::{Acceptor, Channel, Event, EventKind, Time, Transport};
 
 pub use hello::Refusal;
 pub use options::MeshOptions;
+pub use trouble::Trouble;
 
 use crate::Error;
 use crate::link::{Delivery, Link, LinkError, LinkMemory, LinkState, Note};
@@ -55,19 +56,9 @@ struct Slot<C> {
     trouble: Option<Trouble>,
 }
 
-/// Why there is no link to a rank.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum Trouble {
-    /// The last link, or the last attempt at one, failed.
-    #[error(transparent)]
-    Link(LinkError),
-    /// One side turned the other away.
-    #[error(transparent)]
-    Refused(Refusal),
-}
-
 /// Links to all other ranks of a run.
+#[derive(derive_more::Debug)]
+#[debug("Mesh(rank {}, {} links)", self.options.rank, self.links)]
 pub struct Mesh<T: Transport> {
     options: MeshOptions,
     acceptor: Option<T::Acceptor>,
@@ -293,11 +284,5 @@ impl<T: Transport> Mesh<T> {
             self.events.push_back(MeshEvent::Down(rank, outcome));
         }
         self.on_link_ended(index, outcome, now);
-    }
-}
-
-impl<T: Transport> fmt::Debug for Mesh<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Mesh(rank {}, {} links)", self.options.rank, self.links)
     }
 }

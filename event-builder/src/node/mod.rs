@@ -5,8 +5,6 @@ mod outlet;
 mod roster;
 mod status;
 
-use std::fmt;
-
 use evfab_api::{Event, Time, Transport};
 
 use self::course::Stop;
@@ -24,6 +22,8 @@ use crate::{Config, Drive, Error, Progress, Schedule, Sink, Source, Stats};
 /// its share of the events to its [`Sink`]. Run it through [`Drive`].
 ///
 /// A run starts once all nodes are connected. After that, nodes may die and come back.
+#[derive(derive_more::Debug)]
+#[debug("Node(rank {} of {}, {:?})", self.rank, self.config.nodes(), self.stage)]
 pub struct Node<T: Transport, S, K> {
     config: Config,
     rank: usize,
@@ -251,12 +251,6 @@ impl<T: Transport, S: Source, K: Sink> Drive for Node<T, S, K> {
 
     fn stats(&self) -> &Stats {
         &self.stats
-    }
-}
-
-impl<T: Transport, S, K> fmt::Debug for Node<T, S, K> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Node(rank {} of {}, {:?})", self.rank, self.config.nodes(), self.stage)
     }
 }
 

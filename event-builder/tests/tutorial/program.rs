@@ -1,7 +1,7 @@
 use std::time::Duration;
 
-use evfab_api::Time;
-use evfab_event_builder::{Packer, Source, Supply};
+use evfab::event_builder::{Packer, Source, Supply};
+use evfab::Time;
 
 #[derive(Default)]
 struct Calorimeter {
@@ -22,7 +22,7 @@ impl Source for Calorimeter {
     }
 }
 
-use evfab_event_builder::{Block, Integrity};
+use evfab::event_builder::{Block, Integrity};
 
 fn analyse(block: Block) {
     for event in block.events() {
@@ -35,15 +35,15 @@ fn analyse(block: Block) {
     }
 }
 
-use evfab_api::Address;
-use evfab_event_builder::Config;
+use evfab::event_builder::Config;
+use evfab::Address;
 
 fn config(addresses: Vec<Address>) -> Config {
     Config::new(addresses).block_events(100).max_fragment_size(32).checksums(true).events(5000)
 }
 
-use evfab_event_builder::{Drive, Node, Stats};
-use evfab_sim::{Fault, Simulation};
+use evfab::event_builder::{Drive, Node, Stats};
+use evfab::sim::{Fault, Simulation};
 
 /// The counts of the nodes that reach the end.
 fn simulate(fault: Option<Fault>) -> Vec<Stats> {
@@ -62,8 +62,8 @@ fn simulate(fault: Option<Fault>) -> Vec<Stats> {
     tasks.into_iter().filter_map(|task| simulation.block_on(task)).collect()
 }
 
-use evfab_event_builder::Account;
-use evfab_sim::FaultKind;
+use evfab::event_builder::Account;
+use evfab::sim::FaultKind;
 
 fn test_in_the_simulator() {
     assert_eq!(Account::of(&simulate(None)).built, 5000);
@@ -75,8 +75,8 @@ fn test_in_the_simulator() {
 
 use std::sync::{Barrier, Mutex};
 
-use evfab_api::prelude::*;
-use evfab_libfabric::Options;
+use evfab::libfabric::Options;
+use evfab::prelude::*;
 
 fn run_on_tcp() {
     let (addresses, all_listen) = (Mutex::new(Vec::new()), Barrier::new(3));

@@ -1,27 +1,31 @@
-use std::fmt;
 use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::task::Poll;
 
 use super::AsyncChannel;
-use super::hub::{AcceptorSlot, Hub, Inbox};
+use super::dispatcher::{AcceptorSlot, Dispatcher, Inbox};
 use crate::{AcceptOptions, Acceptor, Address, Error, Refused, Request, SetupError, Transport};
 
 /// A listening port, from [`AsyncTransport::listen`](super::AsyncTransport::listen).
+#[derive(derive_more::Debug)]
+#[debug("AsyncAcceptor({})", self.local_addr())]
 pub struct AsyncAcceptor<T: Transport> {
     acceptor: T::Acceptor,
-    hub: Rc<Hub<T>>,
+    dispatcher: Rc<Dispatcher<T>>,
     key: usize,
 }
 
 impl<T: Transport> AsyncAcceptor<T> {
-    pub(super) fn listen(hub: &Rc<Hub<T>>, address: &Address) -> Result<Self, SetupError> {
-        let key = hub.state.borrow().acceptors.vacant_key();
-        let acceptor = hub.transport.listen(address, key as u64)?;
+    pub(super) fn listen(
+        dispatcher: &Rc<Dispatcher<T>>,
+        address: &Address,
+    ) -> Result<Self, SetupError> {
+        let key = dispatcher.state.borrow().acceptors.vacant_key();
+        let acceptor = dispatcher.transport.listen(address, key as u64)?;
         let slot = AcceptorSlot { id: acceptor.id(), requests: Inbox::default(), failure: None };
-        hub.state.borrow_mut().acceptors.insert(slot);
-        Ok(Self { acceptor, hub: hub.clone(), key })
+        dispatcher.state.borrow_mut().acceptors.insert(slot);
+        Ok(Self { acceptor, dispatcher: dispatcher.clone(), key })
     }
 
     /// The address that it listens at, with the real port.
@@ -34,7 +38,7 @@ impl<T: Transport> AsyncAcceptor<T> {
     /// Cancel safe.
     pub async fn request(&self) -> Result<Request, Error> {
         poll_fn(|cx| {
-            let slot = &mut self.hub.state.borrow_mut().acceptors[self.key];
+            let slot = &mut self.dispatcher.state.borrow_mut().acceptors[self.key];
             slot.failure.map_or_else(|| slot.requests.poll_pop(cx).map(Ok), |e| Poll::Ready(Err(e)))
         })
         .await
@@ -48,15 +52,38 @@ impl<T: Transport> AsyncAcceptor<T> {
         request: Request,
         options: &AcceptOptions,
     ) -> Result<AsyncChannel<T>, Error> {
-        let channel = AsyncChannel::open(&self.hub, |context| {
+        let channel = AsyncChannel::open(&self.dispatcher, |context| {
             Ok(self.acceptor.accept(request, &options.clone().context(context))?)
         })?;
         channel.connected().await.map(|()| channel)
     }
 
-    /// Accepts whoever comes next, and skips those whose handshake fails.
+    /// Accepts whoever connects next, and skips peers whose handshake fails. To look at a request
+    /// first, use [`request`](Self::request) and [`accept`](Self::accept).
     ///
-    /// Cancel safety: dropping the future may abort one peer's handshake.
+    /// # Errors
+    ///
+    /// Only if the acceptor has failed for good, such as when its device is gone.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future may abort one peer's handshake. That peer sees an error.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # use evfab::prelude::*;
+    /// # evfab_test_support::examples::connected(async |net, channel, peer, pool| {
+    /// let acceptor = net.listen(&"host0:7000".parse()?)?;
+    /// let connect = async {
+    ///     let options = evfab::ConnectOptions::new().data("rank 3");
+    ///     Ok::<_, evfab::SetupError>(net.connect(&"host0:7000".parse()?, &options).await?)
+    /// };
+    /// let accept = async { Ok(acceptor.accept_next().await?) };
+    /// let (_outgoing, incoming) = evfab::aio::try_join(connect, accept).await?;
+    /// assert_eq!(incoming.peer_data(), b"rank 3");
+    /// # Ok(()) });
+    /// ```
     pub async fn accept_next(&self) -> Result<AsyncChannel<T>, Error> {
         loop {
             match self.accept(self.request().await?, &AcceptOptions::new()).await {
@@ -74,13 +101,7 @@ impl<T: Transport> AsyncAcceptor<T> {
 
 impl<T: Transport> Drop for AsyncAcceptor<T> {
     fn drop(&mut self) {
-        let slot = self.hub.state.borrow_mut().acceptors.remove(self.key);
+        let slot = self.dispatcher.state.borrow_mut().acceptors.remove(self.key);
         drop(slot);
-    }
-}
-
-impl<T: Transport> fmt::Debug for AsyncAcceptor<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "AsyncAcceptor({})", self.local_addr())
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::{BufMut, Bytes};
 
-use super::line::Line;
+use super::wait_queue::WaitQueue;
 use super::{AsyncAcceptor, AsyncChannel, AsyncTransport, ConnectError};
 use crate::error::cause;
 use crate::{
@@ -62,6 +62,8 @@ pub trait MessageChannel: fmt::Debug {
 }
 
 /// The [`MessageNetwork`] over an [`AsyncTransport`].
+#[derive(derive_more::Debug)]
+#[debug("Messages(up to {} bytes)", self.max_message)]
 pub struct Messages<T: Transport> {
     transport: AsyncTransport<T>,
     max_message: usize,
@@ -78,7 +80,7 @@ struct Buffered<T: Transport> {
     channel: AsyncChannel<T>,
     outgoing: Pool,
     /// The pool serves those who wait for it in no order.
-    senders: Line,
+    senders: WaitQueue,
 }
 
 impl<T: Transport> Messages<T> {
@@ -92,7 +94,9 @@ impl<T: Transport> Messages<T> {
         match channel.receive_from(&ReceivePool::new(pool()?, 1)?) {
             // The channel's first use says why it closed.
             Err(error) if error.kind() != crate::ErrorKind::Closed => Err(error.into()),
-            _ => Ok(Box::new(Buffered { channel, outgoing: pool()?, senders: Line::default() })),
+            _ => {
+                Ok(Box::new(Buffered { channel, outgoing: pool()?, senders: WaitQueue::default() }))
+            }
         }
     }
 }
@@ -136,8 +140,8 @@ impl<T: Transport> MessageChannel for Buffered<T> {
         if message.len() > capacity {
             return Err(cause::COPY_TOO_LONG.at(Step::Send).sizes(message.len(), capacity));
         }
-        let place = self.senders.join();
-        poll_fn(|cx| place.poll_turn(cx)).await;
+        let position = self.senders.join();
+        poll_fn(|cx| position.poll_turn(cx)).await;
         let mut buffer = self.outgoing.acquire().await;
         buffer.put(message);
         Ok(self.channel.feed(buffer).await?)
@@ -149,11 +153,5 @@ impl<T: Transport> MessageChannel for Buffered<T> {
 
     async fn close(&self, timeout: Duration) -> Result<(), Error> {
         self.channel.close(timeout).await
-    }
-}
-
-impl<T: Transport> fmt::Debug for Messages<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Messages(up to {} bytes)", self.max_message)
     }
 }

@@ -1,13 +1,12 @@
 use std::cell::RefMut;
-use std::fmt;
 use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::task::{Poll, ready};
 use std::time::Duration;
 
-use super::hub::{ChannelSlot, Hub, NO_TICKET, Ticket};
-use super::line::Line;
+use super::dispatcher::{ChannelSlot, Dispatcher, NO_TOKEN, PendingOp};
+use super::wait_queue::WaitQueue;
 use crate::error::cause;
 use crate::{
     Buffer, Channel, Completion, Counters, Error, ErrorKind, EventKind, Parts, ReceivePool,
@@ -22,24 +21,26 @@ use crate::{
 /// Sends, feeds, writes and reads are posted in the order in which their futures are first polled,
 /// also when they have to wait for room. So are the calls of
 /// [`receive_parts`](Self::receive_parts) among themselves. A waiting future that is dropped gives
-/// up its place. One that is kept but no longer polled holds up those behind it.
+/// up its position. One that is kept but no longer polled holds up those behind it.
+#[derive(derive_more::Debug)]
+#[debug("AsyncChannel({:?} to {:?})", self.channel.id(), self.peer())]
 pub struct AsyncChannel<T: Transport> {
     channel: T::Channel,
-    hub: Rc<Hub<T>>,
+    dispatcher: Rc<Dispatcher<T>>,
     key: usize,
     /// The futures that wait for room in each queue.
-    send_line: Line,
-    receive_line: Line,
+    send_waiters: WaitQueue,
+    receive_waiters: WaitQueue,
 }
 
 /// Calls `post`, unless earlier futures wait for room: then the queue is full for this one too.
 #[inline(always)]
 fn post_in_turn<V>(
-    line: &Line,
+    queue: &WaitQueue,
     value: V,
     post: impl FnOnce(V) -> Result<(), Refused<V>>,
 ) -> Result<(), Refused<V>> {
-    if line.is_occupied() {
+    if queue.is_occupied() {
         std::hint::cold_path();
         return Err(Refused::new(value, cause::QUEUE_FULL.at(Step::Send)));
     }
@@ -49,18 +50,18 @@ fn post_in_turn<V>(
 impl<T: Transport> AsyncChannel<T> {
     /// Wraps the channel that `open` makes with the given context.
     pub(super) fn open(
-        hub: &Rc<Hub<T>>,
+        dispatcher: &Rc<Dispatcher<T>>,
         open: impl FnOnce(u64) -> Result<T::Channel, Error>,
     ) -> Result<Self, Error> {
-        let key = hub.state.borrow().channels.vacant_key();
+        let key = dispatcher.state.borrow().channels.vacant_key();
         let channel = open(key as u64)?;
-        hub.state.borrow_mut().channels.insert(ChannelSlot::default());
-        let (send_line, receive_line) = Default::default();
-        Ok(Self { channel, hub: hub.clone(), key, send_line, receive_line })
+        dispatcher.state.borrow_mut().channels.insert(ChannelSlot::default());
+        let (send_waiters, receive_waiters) = Default::default();
+        Ok(Self { channel, dispatcher: dispatcher.clone(), key, send_waiters, receive_waiters })
     }
 
     fn slot(&self) -> RefMut<'_, ChannelSlot> {
-        RefMut::map(self.hub.state.borrow_mut(), |state| &mut state.channels[self.key])
+        RefMut::map(self.dispatcher.state.borrow_mut(), |state| &mut state.channels[self.key])
     }
 
     /// Waits until `outcome` gives something.
@@ -104,18 +105,18 @@ impl<T: Transport> AsyncChannel<T> {
     }
 
     /// Follows a refusal: waits for its turn and for room, and posts again, as often as it takes.
-    async fn persist<V>(
+    async fn post_when_room<V>(
         &self,
-        line: &Line,
+        queue: &WaitQueue,
         refused: Refused<V>,
         post: impl Fn(V) -> Result<(), Refused<V>>,
     ) -> Result<(), Refused<V>> {
-        let must_queue = line.is_occupied();
-        let place = line.join();
+        let must_queue = queue.is_occupied();
+        let position = queue.join();
         let (mut first, mut value) = (Some(refused), None);
         if must_queue {
             value = first.take().map(|refused| refused.value);
-            poll_fn(|cx| place.poll_turn(cx)).await;
+            poll_fn(|cx| position.poll_turn(cx)).await;
         }
         poll_fn(|cx| match first.take().map_or_else(|| value.take().map_or(Ok(()), &post), Err) {
             Err(refused) if refused.error.kind() == ErrorKind::QueueFull => {
@@ -131,7 +132,7 @@ impl<T: Transport> AsyncChannel<T> {
         .await
     }
 
-    /// Puts the channel's cause, where it is known, in place of a bare "closed" or "cancelled".
+    /// Puts the channel's cause, where it is known, in position of a bare "closed" or "cancelled".
     fn explain(&self, error: Error) -> Error {
         match (error.kind(), self.slot().closed) {
             (ErrorKind::Closed | ErrorKind::Cancelled, Some(Err(cause))) => cause,
@@ -139,21 +140,21 @@ impl<T: Transport> AsyncChannel<T> {
         }
     }
 
-    /// Posts `value` with a ticket as its token, and waits for the completion.
+    /// Posts `value` with a op as its token, and waits for the completion.
     async fn complete<V>(
         &self,
-        line: &Line,
+        queue: &WaitQueue,
         value: V,
         post: impl Fn(V, u64) -> Result<(), Refused<V>>,
         unwrap: impl Fn(EventKind) -> Option<Completion<V>>,
     ) -> Result<V, Refused<V>> {
-        let ticket = Ticket::new(&self.hub);
-        if let Err(refused) = post_in_turn(line, value, |value| post(value, ticket.number())) {
-            self.persist(line, refused, |value| post(value, ticket.number())).await?;
+        let op = PendingOp::new(&self.dispatcher);
+        if let Err(refused) = post_in_turn(queue, value, |value| post(value, op.number())) {
+            self.post_when_room(queue, refused, |value| post(value, op.number())).await?;
         }
-        let mut ticket = ticket.issued();
+        let mut op = op.issued();
         poll_fn(|cx| {
-            let done = unwrap(ready!(ticket.poll(cx)));
+            let done = unwrap(ready!(op.poll(cx)));
             let done = done.expect("a transport returns each token with its own operation");
             Poll::Ready(match done.result {
                 Ok(()) => Ok(done.buffer),
@@ -163,29 +164,79 @@ impl<T: Transport> AsyncChannel<T> {
         .await
     }
 
-    /// Sends one message, and gives the buffer back when the send has completed.
+    /// Sends the buffer's contents as one message, and gives the buffer back when the send has
+    /// completed. It waits if the queue is full.
     ///
-    /// Cancel safety: the message is sent whole or not at all, and the buffer returns to its pool.
+    /// A completed send does not say that the peer has the message. [`close`](Self::close) does.
+    ///
+    /// # Errors
+    ///
+    /// The error has the buffer.
+    ///
+    /// - [`TooLong`](crate::ErrorKind::TooLong) if the message is over
+    ///   [`Limits::message_size`](crate::Limits).
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the buffer is not from this transport,
+    ///   or lacks the right.
+    /// - The cause of the channel's end, such as [`PeerClosed`](crate::ErrorKind::PeerClosed), if it
+    ///   has ended.
+    ///
+    /// # Cancel safety
+    ///
+    /// The message is sent whole or not at all, and the buffer returns to its pool.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # use evfab::prelude::*;
+    /// # evfab_test_support::examples::connected(async |net, channel, peer, pool| {
+    /// let mut buffer = pool.acquire().await;
+    /// buffer.put_slice(b"event 1");
+    /// let buffer = channel.send(buffer).await?;
+    /// assert_eq!(&buffer[..], b"event 1");
+    /// # Ok(()) });
+    /// ```
     pub async fn send(&self, buffer: Buffer) -> Result<Buffer, Refused<Buffer>> {
         let sent = |kind| if let EventKind::Sent(done) = kind { Some(done) } else { None };
         let send = |buffer, token| self.channel.send(buffer, token);
-        self.complete(&self.send_line, buffer, send, sent).await
+        self.complete(&self.send_waiters, buffer, send, sent).await
     }
 
     /// Like [`send`](Self::send), for several pieces of memory as one message.
     pub async fn send_parts(&self, parts: Parts) -> Result<Parts, Refused<Parts>> {
         let send = |parts, token| self.channel.send_parts(parts, token);
-        self.complete(&self.send_line, parts, send, with_parts).await
+        self.complete(&self.send_waiters, parts, send, with_parts).await
     }
 
     /// Sends one message, and returns as soon as it is accepted, which keeps many in flight. The
-    /// buffer returns to its pool by itself. [`flush`](Self::flush) reports a later failure.
+    /// buffer returns to its pool by itself.
     ///
-    /// Cancel safety: if the future is dropped, the message was not sent.
+    /// # Errors
+    ///
+    /// As for [`send`](Self::send). [`flush`](Self::flush) reports a failure that comes later.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the message was not sent.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # use evfab::prelude::*;
+    /// # evfab_test_support::examples::connected(async |net, channel, peer, pool| {
+    /// for number in 0..4 {
+    ///     peer.post_receive(pool.acquire().await)?;
+    ///     let mut buffer = pool.acquire().await;
+    ///     buffer.put_u32_le(number);
+    ///     channel.feed(buffer).await?;
+    /// }
+    /// channel.flush().await?;
+    /// assert_eq!(peer.receive().await?.get_u32_le(), 0);
+    /// # Ok(()) });
+    /// ```
     pub async fn feed(&self, buffer: Buffer) -> Result<(), Refused<Buffer>> {
-        let send = |buffer| self.channel.send(buffer, NO_TICKET);
-        if let Err(refused) = post_in_turn(&self.send_line, buffer, send) {
-            self.persist(&self.send_line, refused, send).await?;
+        let send = |buffer| self.channel.send(buffer, NO_TOKEN);
+        if let Err(refused) = post_in_turn(&self.send_waiters, buffer, send) {
+            self.post_when_room(&self.send_waiters, refused, send).await?;
         }
         self.slot().fed += 1;
         Ok(())
@@ -193,9 +244,9 @@ impl<T: Transport> AsyncChannel<T> {
 
     /// Like [`feed`](Self::feed), for several pieces of memory as one message.
     pub async fn feed_parts(&self, parts: Parts) -> Result<(), Refused<Parts>> {
-        let send = |parts| self.channel.send_parts(parts, NO_TICKET);
-        if let Err(refused) = post_in_turn(&self.send_line, parts, send) {
-            self.persist(&self.send_line, refused, send).await?;
+        let send = |parts| self.channel.send_parts(parts, NO_TOKEN);
+        if let Err(refused) = post_in_turn(&self.send_waiters, parts, send) {
+            self.post_when_room(&self.send_waiters, refused, send).await?;
         }
         self.slot().fed += 1;
         Ok(())
@@ -207,10 +258,36 @@ impl<T: Transport> AsyncChannel<T> {
         failure.map_or(Ok(()), |error| Err(self.explain(error)))
     }
 
-    /// Offers a buffer for a message that [`receive`](Self::receive) will return.
+    /// Offers a buffer for one message, which [`receive`](Self::receive) will return. A message waits
+    /// until a buffer is posted for it. One that is longer than its buffer ends the channel.
+    ///
+    /// # Errors
+    ///
+    /// The error has the buffer.
+    ///
+    /// - [`QueueFull`](crate::ErrorKind::QueueFull) if [`Limits::receive_depth`](crate::Limits)
+    ///   buffers are posted already.
+    /// - [`Closed`](crate::ErrorKind::Closed) if the channel is closing or has ended.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the buffer is not from this transport,
+    ///   or lacks the right.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # use evfab::prelude::*;
+    /// # evfab_test_support::examples::connected(async |net, channel, peer, pool| {
+    /// peer.post_receive(pool.acquire().await)?;
+    ///
+    /// let mut buffer = pool.acquire().await;
+    /// buffer.put_slice(b"event 1");
+    /// channel.send(buffer).await?;
+    ///
+    /// assert_eq!(&peer.receive().await?[..], b"event 1");
+    /// # Ok(()) });
+    /// ```
     #[inline]
     pub fn post_receive(&self, buffer: Buffer) -> Result<(), Refused<Buffer>> {
-        self.channel.receive(buffer, NO_TICKET)
+        self.channel.receive(buffer, NO_TOKEN)
     }
 
     /// Keeps receives posted from `pool`. Messages that nobody takes from
@@ -219,10 +296,38 @@ impl<T: Transport> AsyncChannel<T> {
         self.channel.receive_from(pool)
     }
 
-    /// The next message, in a buffer from [`post_receive`](Self::post_receive) or
-    /// [`receive_from`](Self::receive_from). After the last one, the cause of the channel's end.
+    /// Waits for the next message. It arrives in a buffer from [`post_receive`](Self::post_receive)
+    /// or [`receive_from`](Self::receive_from), so call one of those first.
     ///
-    /// Cancel safe: no message is lost.
+    /// # Errors
+    ///
+    /// After the last message, the cause of the channel's end:
+    ///
+    /// - [`PeerClosed`](crate::ErrorKind::PeerClosed) if the peer has closed it, or has died.
+    /// - [`Truncated`](crate::ErrorKind::Truncated) if a message was longer than its buffer.
+    /// - [`Closed`](crate::ErrorKind::Closed) or [`Aborted`](crate::ErrorKind::Aborted) if this side
+    ///   ended it.
+    ///
+    /// # Cancel safety
+    ///
+    /// No message is lost if the future is dropped.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # use evfab::prelude::*;
+    /// # evfab_test_support::examples::connected(async |net, channel, peer, pool| {
+    /// peer.post_receive(pool.acquire().await)?;
+    ///
+    /// let mut buffer = pool.acquire().await;
+    /// buffer.put_slice(b"event 1");
+    /// channel.send(buffer).await?;
+    ///
+    /// assert_eq!(&peer.receive().await?[..], b"event 1");
+    /// drop(channel);
+    /// assert_eq!(peer.receive().await.unwrap_err().kind(), evfab::ErrorKind::PeerClosed);
+    /// # Ok(()) });
+    /// ```
     pub async fn receive(&self) -> Result<Buffer, Error> {
         poll_fn(|cx| {
             let mut slot = self.slot();
@@ -240,7 +345,7 @@ impl<T: Transport> AsyncChannel<T> {
     /// Not cancel safe: once posted, the parts take a message, which is then dropped.
     pub async fn receive_parts(&self, parts: Parts) -> Result<Parts, Refused<Parts>> {
         let receive = |parts, token| self.channel.receive_parts(parts, token);
-        self.complete(&self.receive_line, parts, receive, with_parts).await
+        self.complete(&self.receive_waiters, parts, receive, with_parts).await
     }
 
     /// Writes to the peer's memory, and ends when the data is there. See [`Channel::write`].
@@ -254,7 +359,7 @@ impl<T: Transport> AsyncChannel<T> {
         notification: Option<u32>,
     ) -> Result<Parts, Refused<Parts>> {
         let write = |parts, token| self.channel.write(parts, target, offset, notification, token);
-        self.complete(&self.send_line, parts, write, with_parts).await
+        self.complete(&self.send_waiters, parts, write, with_parts).await
     }
 
     /// Reads from the peer's memory. See [`Channel::read`].
@@ -267,13 +372,35 @@ impl<T: Transport> AsyncChannel<T> {
         offset: u64,
     ) -> Result<Parts, Refused<Parts>> {
         let read = |parts, token| self.channel.read(parts, source, offset, token);
-        self.complete(&self.send_line, parts, read, with_parts).await
+        self.complete(&self.send_waiters, parts, read, with_parts).await
     }
 
-    /// Delivers what was accepted, then closes. See [`Channel::close`]. A future that still waits
-    /// for room was not accepted, and fails.
+    /// Delivers every message that was accepted, and then closes. A future that still waits for room
+    /// was not accepted, and fails.
     ///
-    /// Cancel safety: once polled, the close goes on without the future.
+    /// # Errors
+    ///
+    /// An error means that some messages may not have arrived:
+    ///
+    /// - [`TimedOut`](crate::ErrorKind::TimedOut) if `timeout` passed first, such as when the peer
+    ///   posts no receives.
+    /// - [`PeerClosed`](crate::ErrorKind::PeerClosed) if the peer left first.
+    ///
+    /// # Cancel safety
+    ///
+    /// Once polled, the close goes on without the future.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # use evfab::prelude::*;
+    /// # evfab_test_support::examples::connected(async |net, channel, peer, pool| {
+    /// peer.post_receive(pool.acquire().await)?;
+    /// channel.feed(pool.acquire().await).await?;
+    /// channel.close(std::time::Duration::from_secs(5)).await?;
+    /// assert!(peer.receive().await.is_ok());
+    /// # Ok(()) });
+    /// ```
     pub async fn close(&self, timeout: Duration) -> Result<(), Error> {
         self.channel.close(timeout);
         self.closed().await
@@ -302,18 +429,12 @@ fn with_parts(kind: EventKind) -> Option<Completion<Parts>> {
 
 impl<T: Transport> Drop for AsyncChannel<T> {
     fn drop(&mut self) {
-        let channels = &mut self.hub.state.borrow_mut().channels;
+        let channels = &mut self.dispatcher.state.borrow_mut().channels;
         if channels[self.key].closed.is_some() {
             channels.remove(self.key);
         } else {
             channels[self.key].orphaned = true;
             channels[self.key].messages.values.clear();
         }
-    }
-}
-
-impl<T: Transport> fmt::Debug for AsyncChannel<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "AsyncChannel({:?} to {:?})", self.channel.id(), self.peer())
     }
 }

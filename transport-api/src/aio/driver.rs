@@ -12,16 +12,34 @@ use crate::Transport;
 const ROUNDS: usize = 32;
 
 impl<T: Transport> AsyncTransport<T> {
-    /// Runs `future` on this thread, with no executor, and sleeps in the transport.
+    /// Runs `future` on this thread, with no executor, and sleeps in the transport when there is
+    /// nothing to do.
+    ///
+    /// # Panics
+    ///
+    /// On a simulated transport, if nothing is left that could complete `future`. The message says
+    /// who waits for what.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # use evfab::prelude::*;
+    /// # let transport = evfab_test_support::examples::transport();
+    /// let net = evfab::aio::AsyncTransport::new(transport);
+    /// let start = net.transport().now();
+    /// net.block_on(net.sleep(std::time::Duration::from_millis(5)));
+    /// assert!(net.transport().now() > start);
+    /// # Ok::<(), evfab::SetupError>(())
+    /// ```
     pub fn block_on<F: Future>(&self, future: F) -> F::Output {
-        let waker = self.hub.transport.waker();
+        let waker = self.dispatcher.transport.waker();
         let (mut future, mut cx) = (pin!(future), Context::from_waker(&waker));
         loop {
             if let Poll::Ready(output) = future.as_mut().poll(&mut cx) {
                 return output;
             }
-            if !self.hub.pump() && !self.is_spinning() {
-                self.hub.transport.wait(None);
+            if !self.dispatcher.poll_transport() && !self.is_spinning() {
+                self.dispatcher.transport.wait(None);
             }
         }
     }
@@ -36,7 +54,7 @@ impl<T: Transport> AsyncTransport<T> {
     /// If the transport is simulated and the executor does not run its simulation. Use the
     /// simulation's `block_on` or `spawn`, or [`block_on`](Self::block_on).
     pub async fn drive<F: Future>(&self, future: F) -> F::Output {
-        let transport = &self.hub.transport;
+        let transport = &self.dispatcher.transport;
         self.drive_with(future, |cx| {
             let polled = transport.poll_wait(cx);
             if polled.is_pending() {
@@ -58,7 +76,10 @@ impl<T: Transport> AsyncTransport<T> {
                 if let Poll::Ready(output) = future.as_mut().poll(cx) {
                     return Poll::Ready(output);
                 }
-                if !self.hub.pump() && !self.is_spinning() && poll_wait(cx).is_pending() {
+                if !self.dispatcher.poll_transport()
+                    && !self.is_spinning()
+                    && poll_wait(cx).is_pending()
+                {
                     return Poll::Pending;
                 }
             }
@@ -69,13 +90,13 @@ impl<T: Transport> AsyncTransport<T> {
     }
 
     fn is_spinning(&self) -> bool {
-        let spin = self.hub.spin.get();
+        let spin = self.dispatcher.spin.get();
         if spin.is_zero() || spin == Duration::MAX {
             return !spin.is_zero();
         }
-        let now = self.hub.transport.now();
-        let since = self.hub.idle_since.get().unwrap_or(now);
-        self.hub.idle_since.set(Some(since));
+        let now = self.dispatcher.transport.now();
+        let since = self.dispatcher.idle_since.get().unwrap_or(now);
+        self.dispatcher.idle_since.set(Some(since));
         now - since < spin
     }
 }

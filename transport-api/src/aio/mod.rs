@@ -10,13 +10,13 @@
 mod acceptor;
 pub mod boxed;
 mod channel;
+mod dispatcher;
 mod driver;
-mod hub;
-mod line;
 mod sleep;
 #[cfg(feature = "tokio")]
 #[allow(unsafe_code)]
 mod tokio_reactor;
+mod wait_queue;
 
 use std::fmt;
 use std::future::poll_fn;
@@ -29,45 +29,83 @@ pub use acceptor::AsyncAcceptor;
 pub use channel::AsyncChannel;
 pub use sleep::{Elapsed, Sleep};
 
-use self::hub::{Hub, Ticket};
+use self::dispatcher::{Dispatcher, PendingOp};
 use crate::{
     Address, ConnectOptions, EventKind, Memory, MemoryRegion, SetupError, Time, Transport,
     TransportExt,
 };
 
 /// A transport whose events wake futures. Clones share it.
+#[derive(derive_more::Debug)]
+#[debug("AsyncTransport({})", self.dispatcher.transport.info())]
 pub struct AsyncTransport<T: Transport> {
-    hub: Rc<Hub<T>>,
+    dispatcher: Rc<Dispatcher<T>>,
 }
 
 impl<T: Transport> AsyncTransport<T> {
-    /// Takes over a transport that has no channels, acceptors or timers yet.
+    /// Takes over a transport that has no channels, acceptors or timers yet. Its pools stay usable.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # use evfab::prelude::*;
+    /// # let transport = evfab_test_support::examples::transport();
+    /// let pool = transport.pool(16, 4096)?;
+    /// let net = evfab::aio::AsyncTransport::new(transport);
+    /// assert_eq!(net.block_on(pool.acquire()).capacity(), 4096);
+    /// # Ok::<(), evfab::SetupError>(())
+    /// ```
     pub fn new(transport: T) -> Self {
-        Self { hub: Rc::new(Hub::new(transport)) }
+        Self { dispatcher: Rc::new(Dispatcher::new(transport)) }
     }
 
     /// Polls for this long after the last event before it sleeps, trading CPU for latency.
     /// The default is zero. With `Duration::MAX` it never sleeps, and does not read the clock.
     pub fn set_spin(&self, spin: Duration) {
-        self.hub.spin.set(spin);
+        self.dispatcher.spin.set(spin);
     }
 
     /// The transport, for memory, limits, counters and the time. Do not poll it, and make
     /// channels, acceptors and timers only through `self`.
     pub fn transport(&self) -> &T {
-        &self.hub.transport
+        &self.dispatcher.transport
     }
 
-    /// Connects. The context in `options` is not used.
+    /// Connects to `address`, and waits until the channel is open. The context in `options` is not
+    /// used.
     ///
-    /// Cancel safety: dropping the future aborts the attempt.
+    /// # Errors
+    ///
+    /// - [`Refused`](crate::ErrorKind::Refused) if nothing listens there.
+    /// - [`Rejected`](crate::ErrorKind::Rejected) if the listener said no. Its reason is in
+    ///   [`ConnectError::data`].
+    /// - [`Unreachable`](crate::ErrorKind::Unreachable) or [`TimedOut`](crate::ErrorKind::TimedOut)
+    ///   if the host does not answer.
+    /// - [`Unresolved`](crate::ErrorKind::Unresolved) if the host name has no address.
+    /// - [`TooLong`](crate::ErrorKind::TooLong) if the connect data is over the backend's limit.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future aborts the attempt.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # use evfab::prelude::*;
+    /// # evfab_test_support::examples::connected(async |net, channel, peer, pool| {
+    /// use evfab::{ConnectOptions, ErrorKind};
+    ///
+    /// let failed = net.connect(&"host0:7000".parse()?, &ConnectOptions::new()).await.unwrap_err();
+    /// assert_eq!(failed.error.kind(), ErrorKind::Refused);
+    /// # Ok(()) });
+    /// ```
     pub async fn connect(
         &self,
         address: &Address,
         options: &ConnectOptions,
     ) -> Result<AsyncChannel<T>, ConnectError> {
-        let opening = AsyncChannel::open(&self.hub, |context| {
-            self.hub.transport.connect(address, &options.clone().context(context))
+        let opening = AsyncChannel::open(&self.dispatcher, |context| {
+            self.dispatcher.transport.connect(address, &options.clone().context(context))
         });
         let named = |error: crate::Error, data| {
             let error =
@@ -81,22 +119,57 @@ impl<T: Transport> AsyncTransport<T> {
         }
     }
 
-    /// Listens at `address`; port 0 picks a free port.
+    /// Listens at `address`. Port 0 picks a free port.
+    ///
+    /// # Errors
+    ///
+    /// - [`AddressInUse`](crate::ErrorKind::AddressInUse) if something listens there already.
+    /// - [`AddressNotAvailable`](crate::ErrorKind::AddressNotAvailable) if the address is not one of
+    ///   this host's.
+    /// - [`Unresolved`](crate::ErrorKind::Unresolved) if the host name has no address.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # use evfab::prelude::*;
+    /// # evfab_test_support::examples::connected(async |net, channel, peer, pool| {
+    /// let acceptor = net.listen(&"0.0.0.0:0".parse()?)?;
+    /// assert_ne!(acceptor.local_addr().port(), 0);
+    /// # Ok(()) });
+    /// ```
     pub fn listen(&self, address: &Address) -> Result<AsyncAcceptor<T>, SetupError> {
-        AsyncAcceptor::listen(&self.hub, address)
+        AsyncAcceptor::listen(&self.dispatcher, address)
     }
 
     /// Waits for `duration` on the transport's clock. Cancel safe.
     pub fn sleep(&self, duration: Duration) -> Sleep<T> {
-        self.sleep_until(self.hub.transport.now() + duration)
+        self.sleep_until(self.dispatcher.transport.now() + duration)
     }
 
     /// Waits until `due` on the transport's clock. Cancel safe.
     pub fn sleep_until(&self, due: Time) -> Sleep<T> {
-        Sleep::new(self.hub.clone(), due)
+        Sleep::new(self.dispatcher.clone(), due)
     }
 
-    /// Runs `future` for at most `duration`, and drops it if that passes first.
+    /// Runs `future` for at most `duration` on the transport's clock.
+    ///
+    /// # Errors
+    ///
+    /// [`Elapsed`] if the time passes first. `future` is then dropped.
+    ///
+    /// # Cancel safety
+    ///
+    /// That of `future`.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # use evfab::prelude::*;
+    /// # evfab_test_support::examples::connected(async |net, channel, peer, pool| {
+    /// let silence = net.timeout(std::time::Duration::from_secs(1), channel.receive()).await;
+    /// assert!(silence.is_err());
+    /// # Ok(()) });
+    /// ```
     pub async fn timeout<F: Future>(
         &self,
         duration: Duration,
@@ -114,7 +187,7 @@ impl<T: Transport> AsyncTransport<T> {
     ///
     /// Cancel safe.
     pub async fn notification(&self) -> u32 {
-        poll_fn(|cx| self.hub.state.borrow_mut().notifications.poll_pop(cx)).await
+        poll_fn(|cx| self.dispatcher.state.borrow_mut().notifications.poll_pop(cx)).await
     }
 
     /// Ends a registration, and waits until no peer can touch the memory. See
@@ -122,9 +195,9 @@ impl<T: Transport> AsyncTransport<T> {
     ///
     /// Cancel safety: once polled, the deregistration goes on without the future.
     pub async fn deregister(&self, mut region: T::Region) -> Option<Memory> {
-        let ticket = Ticket::new(&self.hub);
-        region.deregister(ticket.number());
-        match ticket.issued().redeem().await {
+        let op = PendingOp::new(&self.dispatcher);
+        region.deregister(op.number());
+        match op.issued().event().await {
             EventKind::Deregistered(memory) => memory,
             _ => None,
         }
@@ -133,14 +206,36 @@ impl<T: Transport> AsyncTransport<T> {
 
 impl<T: Transport> Clone for AsyncTransport<T> {
     fn clone(&self) -> Self {
-        Self { hub: self.hub.clone() }
+        Self { dispatcher: self.dispatcher.clone() }
     }
 }
 
-impl<T: Transport> fmt::Debug for AsyncTransport<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "AsyncTransport({})", self.hub.transport.info())
-    }
+/// Runs two futures at the same time, on one task, and gives both results.
+///
+/// # Errors
+///
+/// The first error of either. The other future is then dropped.
+///
+/// # Cancel safety
+///
+/// That of the two futures.
+///
+/// # Examples
+///
+/// ```
+/// # use evfab::prelude::*;
+/// # evfab_test_support::examples::connected(async |net, channel, peer, pool| {
+/// peer.post_receive(pool.acquire().await)?;
+/// let send = async { Ok(channel.send(pool.acquire().await).await?) };
+/// let (_sent, received) = evfab::aio::try_join(send, peer.receive()).await?;
+/// assert!(received.is_empty());
+/// # Ok(()) });
+/// ```
+pub async fn try_join<A, B, E>(
+    one: impl Future<Output = Result<A, E>>,
+    other: impl Future<Output = Result<B, E>>,
+) -> Result<(A, B), E> {
+    futures_lite::future::try_zip(one, other).await
 }
 
 /// Why connecting failed.

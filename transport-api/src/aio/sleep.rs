@@ -1,29 +1,30 @@
-use std::fmt;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use super::hub::Hub;
+use super::dispatcher::Dispatcher;
 use crate::{Time, TimerId, Transport};
 
 /// The future of [`AsyncTransport::sleep`](super::AsyncTransport::sleep).
+#[derive(derive_more::Debug)]
 #[must_use = "futures do nothing unless they are awaited"]
+#[debug("Sleep(until {:?})", self.due)]
 pub struct Sleep<T: Transport> {
-    hub: Rc<Hub<T>>,
+    dispatcher: Rc<Dispatcher<T>>,
     due: Time,
     stage: Stage,
 }
 
 enum Stage {
     Unset,
-    Running { timer: TimerId, ticket: u64 },
+    Running { timer: TimerId, op: u64 },
     Over,
 }
 
 impl<T: Transport> Sleep<T> {
-    pub(super) fn new(hub: Rc<Hub<T>>, due: Time) -> Self {
-        Self { hub, due, stage: Stage::Unset }
+    pub(super) fn new(dispatcher: Rc<Dispatcher<T>>, due: Time) -> Self {
+        Self { dispatcher, due, stage: Stage::Unset }
     }
 }
 
@@ -32,12 +33,12 @@ impl<T: Transport> Future for Sleep<T> {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         if matches!(self.stage, Stage::Unset) {
-            let ticket = self.hub.state.borrow_mut().new_ticket();
+            let op = self.dispatcher.state.borrow_mut().new_op();
             self.stage =
-                Stage::Running { timer: self.hub.transport.set_timer(self.due, ticket), ticket };
+                Stage::Running { timer: self.dispatcher.transport.set_timer(self.due, op), op };
         }
-        if let Stage::Running { ticket, .. } = self.stage {
-            ready!(self.hub.state.borrow_mut().poll_ticket(ticket, cx));
+        if let Stage::Running { op, .. } = self.stage {
+            ready!(self.dispatcher.state.borrow_mut().poll_op(op, cx));
             self.stage = Stage::Over;
         }
         Poll::Ready(())
@@ -46,27 +47,16 @@ impl<T: Transport> Future for Sleep<T> {
 
 impl<T: Transport> Drop for Sleep<T> {
     fn drop(&mut self) {
-        if let Stage::Running { timer, ticket } = self.stage {
-            let fired = !self.hub.transport.cancel_timer(timer);
-            self.hub.state.borrow_mut().abandon_ticket(ticket, fired);
+        if let Stage::Running { timer, op } = self.stage {
+            let fired = !self.dispatcher.transport.cancel_timer(timer);
+            self.dispatcher.state.borrow_mut().abandon_op(op, fired);
         }
     }
 }
 
-impl<T: Transport> fmt::Debug for Sleep<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Sleep(until {:?})", self.due)
-    }
-}
-
 /// The time of [`AsyncTransport::timeout`](super::AsyncTransport::timeout) ran out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, derive_more::Display)]
+#[display("not done after {:?}", self.0)]
 pub struct Elapsed(pub(super) Duration);
-
-impl fmt::Display for Elapsed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "not done after {:?}", self.0)
-    }
-}
 
 impl std::error::Error for Elapsed {}

@@ -20,7 +20,7 @@ impl<T: Transport> AsyncTransport<T> {
     /// Outside a tokio runtime that has I/O enabled, and on a simulated transport as
     /// [`drive`](Self::drive) does.
     pub async fn drive_on_tokio<F: Future>(&self, future: F) -> F::Output {
-        let transport = &self.hub.transport;
+        let transport = &self.dispatcher.transport;
         let copy = transport.wait_fd().and_then(|fd| fd.try_clone_to_owned().ok());
         let Some(fd) = copy.and_then(register) else { return self.drive(future).await };
         self.drive_with(future, |cx| {

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::Core;
-use super::channel::Phase;
-use super::timers::Purpose;
+use super::state::channel::Phase;
+use super::state::timers::Purpose;
 use crate::error::cause;
 use crate::provider::{OpId, Provider, Quirks};
 use crate::{Error, ErrorKind, EventKind, HandleId, Queue, RawError, Step};
@@ -21,13 +21,14 @@ impl<P: Provider> Core<P> {
         match channel.phase {
             Phase::Open if has_sent => {
                 tracing::debug!(channel = ?channel.id, peer = ?channel.peer, "closing");
-                self.last_fence += 1;
-                channel.phase = Phase::Closing;
-                channel.fences.wanted = self.last_fence;
-                channel.fences.for_close = Some(self.last_fence);
-                self.channels[index].deadline =
-                    Some(self.start_timer(timeout, Purpose::Deadline(index)));
-                self.tend(index);
+                let (fence, deadline) = (
+                    self.channels.new_fence(),
+                    self.start_timer(timeout, Purpose::Deadline(index)),
+                );
+                let channel = &mut self.channels[index];
+                (channel.phase, channel.deadline) = (Phase::Closing, Some(deadline));
+                (channel.fences.wanted, channel.fences.for_close) = (fence, Some(fence));
+                self.advance(index);
             }
             Phase::Opening | Phase::Open => self.tear_down(index, Ok(())),
             Phase::Draining => {
@@ -36,34 +37,30 @@ impl<P: Provider> Core<P> {
             }
             Phase::Closing | Phase::Reaping | Phase::Closed => {}
         }
-        self.stir();
+        self.scheduler.wake_if_armed();
     }
 
     pub(super) fn abort(&mut self, index: usize) {
         let channel = &self.channels[index];
         if !channel.has_ended() {
-            let step = if channel.dial.is_some() { Step::Connect } else { Step::Connected };
+            let step = if channel.connecting.is_some() { Step::Connect } else { Step::Connected };
             self.tear_down(index, Err(cause::ABORTED.at(step)));
-            self.stir();
+            self.scheduler.wake_if_armed();
         }
     }
 
     pub(super) fn drop_handle(&mut self, index: usize) {
         self.channels[index].has_handle = false;
         match self.channels[index].phase {
-            Phase::Closed => self.free(index),
+            Phase::Closed => self.channels.free(index),
             Phase::Closing => {}
             _ => self.abort(index),
         }
     }
 
-    fn free(&mut self, index: usize) {
-        self.totals.traffic += self.channels.remove(index).counters;
-    }
-
     /// Does whatever a live channel's state calls for, beyond delivering completions.
     #[inline(never)]
-    pub(super) fn tend(&mut self, index: usize) {
+    pub(super) fn advance(&mut self, index: usize) {
         self.post_held_receives(index);
         self.post_fence(index);
         match self.channels[index].phase {
@@ -74,7 +71,7 @@ impl<P: Provider> Core<P> {
         self.announce_room(index, Queue::Send);
         self.announce_room(index, Queue::Receive);
         let channel = &mut self.channels[index];
-        channel.needs_tending = channel.phase != Phase::Open
+        channel.needs_advance = channel.phase != Phase::Open
             || channel.sends.wants_room
             || channel.receives.wants_room
             || channel.receives_held > 0
@@ -105,7 +102,7 @@ impl<P: Provider> Core<P> {
         }
         // The fence's acknowledgement may be stuck behind a message that nobody will receive.
         let channel = &mut self.channels[index];
-        let blocking = self.quirks.contains(Quirks::HEAD_OF_LINE_BLOCKING);
+        let blocking = self.properties.quirks.contains(Quirks::HEAD_OF_LINE_BLOCKING);
         if blocking && channel.receives.is_empty() && !channel.discarding {
             let op = OpId::new(channel.id, None, DISCARD);
             channel.discarding = self.provider.discard(channel.id, op).is_ok();
@@ -126,12 +123,17 @@ impl<P: Provider> Core<P> {
     }
 
     #[cold]
-    pub(super) fn on_housekeeping(&mut self, index: usize, op: OpId, result: Result<(), RawError>) {
+    pub(super) fn on_own_operation(
+        &mut self,
+        index: usize,
+        op: OpId,
+        result: Result<(), RawError>,
+    ) {
         let channel = &mut self.channels[index];
         match (op.sequence(), result) {
             (FENCE, Ok(())) => {
                 channel.fences.done = channel.fences.posted.take().unwrap_or(channel.fences.done);
-                self.chores = true;
+                self.scheduler.defer();
             }
             (PEEK, Ok(())) => channel.peeking = false,
             (PEEK, Err(_)) if channel.is_live() => {
@@ -145,17 +147,17 @@ impl<P: Provider> Core<P> {
             (FENCE | DISCARD, Err(raw)) => {
                 let step =
                     if channel.phase == Phase::Closing { Step::Close } else { Step::Connected };
-                self.on_failure(index, self.dialect.decode_completion(step, raw));
+                self.on_failure(index, self.properties.dialect.decode_completion(step, raw));
             }
             _ => {}
         }
         if self.channels[index].is_live() {
-            self.tend(index);
+            self.advance(index);
         }
     }
 
     pub(super) fn on_shutdown(&mut self, id: HandleId) {
-        let Some(index) = self.find(id) else { return };
+        let Some(index) = self.channels.find(id) else { return };
         match self.channels[index].phase {
             Phase::Opening => self.on_opening_failed(index, cause::RESET.at(Step::Connect)),
             _ => self.on_failure(index, cause::PEER_CLOSED.at(Step::Connected)),
@@ -166,12 +168,12 @@ impl<P: Provider> Core<P> {
     pub(super) fn on_failure(&mut self, index: usize, error: Error) {
         let channel = &mut self.channels[index];
         let peer_gone = error.kind() == ErrorKind::PeerClosed;
-        let may_hold_messages = self.quirks.contains(Quirks::MESSAGES_OUTLIVE_SHUTDOWN);
+        let may_hold_messages = self.properties.quirks.contains(Quirks::MESSAGES_OUTLIVE_SHUTDOWN);
         match channel.phase {
             Phase::Open if peer_gone && may_hold_messages => {
                 channel.phase = Phase::Draining;
                 channel.cause = Err(error);
-                self.tend(index);
+                self.advance(index);
             }
             Phase::Draining if peer_gone => {}
             Phase::Opening | Phase::Open | Phase::Closing | Phase::Draining => {
@@ -188,8 +190,7 @@ impl<P: Provider> Core<P> {
     }
 
     pub(super) fn fail_all(&mut self, error: Error) {
-        let open = self.channels.iter().filter(|(_, channel)| !channel.has_ended());
-        for index in open.map(|(index, _)| index).collect::<Vec<_>>() {
+        for index in self.channels.indices(|channel| !channel.has_ended()) {
             self.tear_down(index, Err(error));
         }
     }
@@ -197,7 +198,7 @@ impl<P: Provider> Core<P> {
     /// Stops the endpoint now. The next `reap` gives the buffers back.
     pub(super) fn tear_down(&mut self, index: usize, cause: Result<(), Error>) {
         let was_live = self.channels[index].is_live();
-        if was_live && self.quirks.contains(Quirks::CLOSE_DROPS_COMPLETIONS) {
+        if was_live && self.properties.quirks.contains(Quirks::CLOSE_DROPS_COMPLETIONS) {
             // The queue cannot be read here, as this may run in the middle of a batch.
             self.provider.disconnect(self.channels[index].id);
         } else {
@@ -213,13 +214,12 @@ impl<P: Provider> Core<P> {
             }
             _ => error,
         });
-        channel.phase = Phase::Reaping;
-        channel.dial = None;
+        channel.connecting = None;
         for timer in [channel.deadline.take(), channel.retry.take()].into_iter().flatten() {
             self.timers.cancel(timer);
         }
-        self.reaping.push(index);
-        self.chores = true;
+        self.channels.begin_reaping(index);
+        self.scheduler.defer();
     }
 
     pub(super) fn close_endpoint(&mut self, index: usize) {
@@ -236,22 +236,22 @@ impl<P: Provider> Core<P> {
         // No region needs to wait for this endpoint any more.
         channel.kept_mapped.clear();
         channel.fences.wanted = channel.fences.done;
-        self.chores = true;
+        self.scheduler.defer();
     }
 
     /// Only notifications can keep the queue from running dry, hence the bound.
     fn drain_completions(&mut self) {
-        for _ in 0..self.limits.in_flight + 2 * self.channels.len() {
+        for _ in 0..self.properties.limits.in_flight + 2 * self.channels.len() {
             if !self.read_completions(None) {
                 break;
             }
-            self.pace.restless = 0;
+            self.scheduler.found_work();
         }
     }
 
     /// Gives back the buffers of the channels that were torn down, and then emits `Closed`.
     pub(super) fn reap(&mut self) {
-        let reaping = std::mem::take(&mut self.reaping);
+        let reaping = self.channels.take_reaping();
         // What completed before an endpoint stopped still counts: the peer was told so.
         self.drain_completions();
         if reaping.iter().any(|index| self.channels[*index].has_endpoint) {
@@ -261,10 +261,10 @@ impl<P: Provider> Core<P> {
         }
         for index in reaping {
             let delivered = self.is_delivered(index);
-            self.sources.on_ended(&self.provider, &mut self.channels[index]);
+            self.local_addresses.on_ended(&self.provider, &mut self.channels[index]);
             self.flush(index, Queue::Send);
             self.flush(index, Queue::Receive);
-            self.end_loan(index);
+            self.receive_pools.leave(&mut self.channels[index]);
             let injected = std::mem::take(&mut self.channels[index].injected);
             self.refund(Queue::Send, injected.into());
 
@@ -275,10 +275,9 @@ impl<P: Provider> Core<P> {
             let cause =
                 if delivered { Ok(()) } else { channel.cause.map_err(|e| e.with_peer(peer)) };
             log_end(id, peer, cause);
-            self.totals.channels -= 1;
             self.emit(index, EventKind::Closed(cause));
             if !has_handle {
-                self.free(index);
+                self.channels.free(index);
             }
         }
     }

@@ -1,10 +1,10 @@
 //! Turns completion queue entries into events.
 
 use super::Core;
-use super::channel::{ChannelState, Phase};
-use super::outbox::Space;
-use super::queue::{Load, Op, Outcome};
-use super::sources::may_be_local;
+use super::event_slot::EventSlot;
+use super::state::channel::{ChannelState, Phase};
+use super::state::local_addresses::may_be_local;
+use super::state::op_queue::{Op, Outcome, Payload};
 use crate::error::cause;
 use crate::provider::{Entry, OpId, Polled, Provider, errno};
 use crate::{Completion, Error, ErrorKind, Event, EventKind, HandleId, Queue, RawError, Step};
@@ -18,7 +18,7 @@ fn complete_oldest(
     len: usize,
     events: &mut Vec<Event>,
 ) -> Option<usize> {
-    let space = Space::make(events);
+    let space = EventSlot::make(events);
     let buffer = channel.queue(queue).oldest_buffer(id)?;
     let (capacity, sent) = (buffer.capacity(), buffer.contents().len);
     if queue == Queue::Receive && len > capacity {
@@ -50,7 +50,7 @@ impl<P: Provider> Core<P> {
             Polled::Entries => self.process_batch(caller),
             Polled::Failed(op, raw) => self.on_op_failed(op, raw),
             Polled::Broken(raw) => {
-                self.fail_all(self.dialect.decode_completion(Step::Connected, raw));
+                self.fail_all(self.properties.dialect.decode_completion(Step::Connected, raw));
                 return false;
             }
         }
@@ -95,13 +95,11 @@ impl<P: Provider> Core<P> {
         }
         // One call for each queue, so that each is compiled for its own.
         let awaited = if id.queue() == Some(Queue::Send) {
-            self.send_budget.refund(complete_oldest(channel, Queue::Send, id, len, caller)?)
+            self.budgets.send.refund(complete_oldest(channel, Queue::Send, id, len, caller)?)
         } else {
-            self.receive_budget.refund(complete_oldest(channel, Queue::Receive, id, len, caller)?)
+            self.budgets.receive.refund(complete_oldest(channel, Queue::Receive, id, len, caller)?)
         };
-        if awaited {
-            self.chores = true;
-        }
+        self.scheduler.defer_if(awaited);
         Some(())
     }
 
@@ -113,22 +111,15 @@ impl<P: Provider> Core<P> {
         }
     }
 
-    /// The channel of an operation, unless the entry outlived it.
-    #[inline]
-    fn channel_of(&self, op: OpId) -> Option<usize> {
-        let index = op.channel_index();
-        self.channels.get(index).filter(|channel| op.belongs_to(channel.id)).map(|_| index)
-    }
-
     #[inline(never)]
     fn on_op_ended(&mut self, id: OpId, outcome: Outcome) {
-        let Some(index) = self.channel_of(id) else { return };
-        let Some(queue) = id.queue() else { return self.on_housekeeping(index, id, Ok(())) };
+        let Some(index) = self.channels.owner_of(id) else { return };
+        let Some(queue) = id.queue() else { return self.on_own_operation(index, id, Ok(())) };
         let channel = &mut self.channels[index];
         let ops = channel.queue(queue);
         let Some(op) = ops.pending(id) else { return };
         if queue == Queue::Receive
-            && matches!(outcome, Outcome::Done(len) if len > op.load.capacity())
+            && matches!(outcome, Outcome::Done(len) if len > op.payload.capacity())
         {
             return self.on_op_failed(id, RawError::new(errno::FI_ETRUNC, 0));
         }
@@ -140,11 +131,11 @@ impl<P: Provider> Core<P> {
 
     #[cold]
     pub(super) fn on_op_failed(&mut self, id: OpId, raw: RawError) {
-        let Some(index) = self.channel_of(id) else { return };
-        let Some(queue) = id.queue() else { return self.on_housekeeping(index, id, Err(raw)) };
+        let Some(index) = self.channels.owner_of(id) else { return };
+        let Some(queue) = id.queue() else { return self.on_own_operation(index, id, Err(raw)) };
         let ops = self.channels[index].queue(queue);
         let Some(op) = ops.pending(id) else { return };
-        let error = self.dialect.decode_completion(op.load.step(queue), raw);
+        let error = self.properties.dialect.decode_completion(op.payload.step(queue), raw);
         ops.end(id, Outcome::Failed(raw));
         if queue == Queue::Receive && !self.channels[index].has_ended() {
             // Later messages must not be delivered past the gap, so there is nothing to drain.
@@ -163,8 +154,8 @@ impl<P: Provider> Core<P> {
             let channel = &mut self.channels[index];
             let ops = channel.queue(queue);
             let Some(op) = ops.is_ready().then(|| ops.pop()).flatten() else {
-                if channel.needs_tending {
-                    self.tend(index);
+                if channel.needs_advance {
+                    self.advance(index);
                 }
                 return;
             };
@@ -194,67 +185,67 @@ impl<P: Provider> Core<P> {
     #[cold]
     fn requeue(&mut self, index: usize, op: Op) {
         let channel = &mut self.channels[index];
-        channel.receives.vacancy().fill(op.load, op.token, op.charge);
+        channel.receives.vacancy().fill(op.payload, op.token, op.charge);
         channel.receives_held += 1;
-        channel.needs_tending = true;
+        channel.needs_advance = true;
     }
 
     #[inline]
     fn succeed(&mut self, index: usize, queue: Queue, op: Op, received: usize) {
-        let Op { mut load, token, charge, .. } = op;
+        let Op { mut payload, token, charge, .. } = op;
         self.refund(queue, charge.into());
-        if matches!(load, Load::Lent(_)) {
-            self.on_loan_returned(index);
+        if matches!(payload, Payload::Pooled(_)) {
+            self.on_pooled_buffer_used(index);
         }
         let channel = &mut self.channels[index];
-        match (&load, queue) {
+        match (&payload, queue) {
             (_, Queue::Receive) => {
-                load.set_received(received);
+                payload.set_received(received);
                 channel.count_received(received);
             }
-            (Load::Write(_), _) => channel.counters.bytes_written += load.len() as u64,
-            (Load::Read(_), _) => channel.counters.bytes_read += load.len() as u64,
-            _ => channel.count_sent(load.len()),
+            (Payload::Write(_), _) => channel.counters.bytes_written += payload.len() as u64,
+            (Payload::Read(_), _) => channel.counters.bytes_read += payload.len() as u64,
+            _ => channel.count_sent(payload.len()),
         }
-        let kind = load.into_event(queue, token, Ok(()));
+        let kind = payload.into_event(queue, token, Ok(()));
         self.events.push(Event::new(channel.id, channel.context, kind));
     }
 
     #[cold]
     fn give_up(&mut self, index: usize, queue: Queue, op: Op) {
         let error = self.failure_of(index, queue, &op);
-        let Op { mut load, token, charge, .. } = op;
+        let Op { mut payload, token, charge, .. } = op;
         self.refund(queue, charge.into());
-        if matches!(load, Load::Lent(_)) {
-            self.on_loan_returned(index);
+        if matches!(payload, Payload::Pooled(_)) {
+            self.on_pooled_buffer_used(index);
         }
         if self.channels[index].endpoint_lost {
-            return std::mem::forget(load);
+            return std::mem::forget(payload);
         }
-        if matches!(load, Load::Lent(_)) && error.kind() == ErrorKind::Cancelled {
+        if matches!(payload, Payload::Pooled(_)) && error.kind() == ErrorKind::Cancelled {
             return;
         }
         if queue == Queue::Receive {
-            load.set_received(0);
+            payload.set_received(0);
         }
         self.channels[index].counters.failed_operations += 1;
-        self.emit(index, load.into_event(queue, token, Err(error)));
+        self.emit(index, payload.into_event(queue, token, Err(error)));
     }
 
     /// Providers differ in what they flush, so whatever the channel's end took along is `Cancelled`.
     fn failure_of(&self, index: usize, queue: Queue, op: &Op) -> Error {
         let channel = &self.channels[index];
-        let step = op.load.step(queue);
+        let step = op.payload.step(queue);
         let cancelled = cause::CANCELLED.at(step);
         let error = match op.outcome {
             Outcome::Failed(raw) => {
-                let error = self.dialect.decode_completion(step, raw);
+                let error = self.properties.dialect.decode_completion(step, raw);
                 let is_rma = matches!(step, Step::Write | Step::Read);
                 match (channel.cause.map_err(|cause| cause.kind()), error.kind()) {
                     (Err(ErrorKind::PeerClosed), ErrorKind::PeerClosed) if is_rma => error,
                     (_, ErrorKind::PeerClosed) => cancelled,
                     (Err(ErrorKind::AddressNotAvailable), _)
-                        if may_be_local(error, self.dialect) =>
+                        if may_be_local(error, self.properties.dialect) =>
                     {
                         cause::ADDRESS_GONE.at(step).with_raw(raw)
                     }

@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::fmt;
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::rc::Rc;
@@ -11,7 +10,7 @@ use std::time::Duration;
 
 use super::Core;
 use super::posting::Transfer;
-use super::timers::Purpose;
+use super::state::timers::Purpose;
 use crate::error::cause;
 use crate::provider::{Provider, Quirks, SendMode, Sleeper};
 use crate::{
@@ -24,6 +23,8 @@ use crate::{
 type Shared<P> = Rc<RefCell<Core<P>>>;
 
 /// The [`Transport`] over a [`Provider`].
+#[derive(derive_more::Debug)]
+#[debug("Transport({})", self.info)]
 pub struct Engine<P: Provider> {
     core: Shared<P>,
     info: TransportInfo,
@@ -31,11 +32,15 @@ pub struct Engine<P: Provider> {
 }
 
 /// The [`Connector`] of an [`Engine`].
+#[derive(derive_more::Debug)]
+#[debug("Connector")]
 pub struct EngineConnector<P: Provider> {
     core: Shared<P>,
 }
 
 /// The [`Acceptor`] of an [`Engine`].
+#[derive(derive_more::Debug)]
+#[debug("Acceptor({:?} at {})", self.id, self.address)]
 pub struct EngineAcceptor<P: Provider> {
     core: Shared<P>,
     id: HandleId,
@@ -43,6 +48,8 @@ pub struct EngineAcceptor<P: Provider> {
 }
 
 /// The [`Channel`] of an [`Engine`].
+#[derive(derive_more::Debug)]
+#[debug("Channel({:?})", self.id)]
 pub struct EngineChannel<P: Provider> {
     core: Shared<P>,
     id: HandleId,
@@ -110,11 +117,11 @@ impl<P: Provider> Transport for Engine<P> {
         memory: Memory,
         access: Access,
     ) -> Result<Region, Refused<Memory, SetupError>> {
-        self.core.borrow_mut().register(memory, access)
+        self.core.borrow_mut().registering().register(memory, access)
     }
 
     fn register_shared(&self, memory: &SharedMemory, access: Access) -> Result<Region, SetupError> {
-        self.core.borrow_mut().register_shared(memory, access)
+        self.core.borrow_mut().registering().register_shared(memory, access)
     }
 
     #[inline(always)]
@@ -227,7 +234,8 @@ fn refuse(request: Request, error: Error) -> Refused<Request> {
 
 impl<P: Provider> Drop for EngineAcceptor<P> {
     fn drop(&mut self) {
-        self.core.borrow_mut().drop_acceptor(self.id.index());
+        let core = &mut *self.core.borrow_mut();
+        core.listeners.remove(&mut core.provider, self.id);
     }
 }
 
@@ -326,29 +334,5 @@ impl<P: Provider> Channel for EngineChannel<P> {
 impl<P: Provider> Drop for EngineChannel<P> {
     fn drop(&mut self) {
         self.core.borrow_mut().drop_handle(self.id.index());
-    }
-}
-
-impl<P: Provider> fmt::Debug for Engine<P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Transport({})", self.info)
-    }
-}
-
-impl<P: Provider> fmt::Debug for EngineConnector<P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Connector")
-    }
-}
-
-impl<P: Provider> fmt::Debug for EngineAcceptor<P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Acceptor({:?} at {})", self.id, self.address)
-    }
-}
-
-impl<P: Provider> fmt::Debug for EngineChannel<P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Channel({:?})", self.id)
     }
 }

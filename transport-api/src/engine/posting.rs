@@ -11,11 +11,10 @@
 use std::collections::VecDeque;
 
 use super::Core;
-use super::channel::Phase;
-use super::outbox::Space;
-use super::queue::{Load, Op};
+use super::event_slot::EventSlot;
+use super::state::channel::Phase;
+use super::state::op_queue::{Op, Payload};
 use crate::error::cause;
-use crate::memory::Stamp;
 use crate::provider::{Provider, RemoteAddress, Segment, SendMode, errno};
 use crate::{
     Access, Buffer, Capabilities, Completion, Error, Event, EventKind, Part, Parts, Queue,
@@ -56,44 +55,6 @@ impl Segments {
 }
 
 impl<P: Provider> Core<P> {
-    #[inline]
-    fn check_memory(&self, stamp: &Stamp, right: Access, step: Step) -> Result<(), Error> {
-        if stamp.owner != self.id {
-            return Err(cause::FOREIGN_BUFFER.at(step));
-        }
-        if !stamp.access.contains(right) {
-            return Err(cause::NO_LOCAL_RIGHT.at(step));
-        }
-        Ok(())
-    }
-
-    #[inline]
-    fn check_length(&self, len: usize, step: Step) -> Result<(), Error> {
-        if len > self.limits.message_size {
-            return Err(cause::MESSAGE_TOO_LONG.at(step).sizes(len, self.limits.message_size));
-        }
-        Ok(())
-    }
-
-    fn check_parts(&self, parts: &Parts, right: Access, step: Step) -> Result<(), Error> {
-        if parts.len() > self.limits.parts {
-            return Err(cause::TOO_MANY_PARTS.at(step).sizes(parts.len(), self.limits.parts));
-        }
-        parts.iter().try_for_each(|part| self.check_memory(part.stamp(), right, step))
-    }
-
-    /// Whether `check_memory` passes, without the cost of saying why not.
-    #[inline]
-    fn may_use(&self, stamp: &Stamp, right: Access) -> bool {
-        stamp.owner == self.id && stamp.access.contains(right)
-    }
-
-    #[inline]
-    fn may_send(&self, buffer: &Buffer) -> bool {
-        self.may_use(buffer.stamp(), Access::SEND)
-            && buffer.contents().len <= self.limits.message_size
-    }
-
     /// Whether a queue takes one more operation now.
     #[inline(always)]
     fn admits(&self, index: usize, queue: Queue) -> bool {
@@ -101,11 +62,12 @@ impl<P: Provider> Core<P> {
         channel.takes(queue)
             && match queue {
                 Queue::Send => {
-                    channel.sends.len() < self.limits.send_depth && !self.send_budget.is_spent()
+                    channel.sends.len() < self.properties.limits.send_depth
+                        && !self.budgets.send.is_spent()
                 }
                 Queue::Receive => {
-                    channel.receives.len() < self.limits.receive_depth
-                        && !self.receive_budget.is_spent()
+                    channel.receives.len() < self.properties.limits.receive_depth
+                        && !self.budgets.receive.is_spent()
                 }
             }
     }
@@ -129,8 +91,9 @@ impl<P: Provider> Core<P> {
     #[inline(never)]
     fn refuse_send(&mut self, index: usize, buffer: Buffer) -> Refused<Buffer> {
         let error = self
+            .properties
             .check_memory(buffer.stamp(), Access::SEND, Step::Send)
-            .and_then(|()| self.check_length(buffer.contents().len, Step::Send))
+            .and_then(|()| self.properties.check_length(buffer.contents().len, Step::Send))
             .err()
             .unwrap_or_else(|| self.not_admitted(index, Queue::Send, Step::Send));
         Refused::new(buffer, error)
@@ -140,6 +103,7 @@ impl<P: Provider> Core<P> {
     #[inline(never)]
     fn refuse_receive(&mut self, index: usize, buffer: Buffer) -> Refused<Buffer> {
         let error = self
+            .properties
             .check_memory(buffer.stamp(), Access::RECEIVE, Step::Receive)
             .err()
             .unwrap_or_else(|| self.not_admitted(index, Queue::Receive, Step::Receive));
@@ -154,14 +118,14 @@ impl<P: Provider> Core<P> {
         token: u64,
         mode: SendMode,
     ) -> Result<(), Refused<Buffer>> {
-        if !(self.may_send(&buffer) && self.admits(index, Queue::Send)) {
+        if !(self.properties.may_send(&buffer) && self.admits(index, Queue::Send)) {
             return Err(self.refuse_send(index, buffer));
         }
         let message = buffer.contents();
         let channel = &mut self.channels[index];
-        if message.len < self.inject_below
+        if message.len < self.properties.inject_below
             && channel.injected < INJECT_RUN
-            && self.send_budget.is_half_free()
+            && self.budgets.send.is_half_free()
         {
             // SAFETY: fact 1 above; the buffer is alive during the call.
             if let Err(raw) = unsafe { self.provider.inject(channel.id, message) } {
@@ -170,16 +134,16 @@ impl<P: Provider> Core<P> {
             channel.injected += 1;
             if channel.sends.is_empty() {
                 channel.count_sent(message.len);
-                let space = Space::make(&mut self.events);
+                let space = EventSlot::make(&mut self.events);
                 let sent = EventKind::Sent(Completion::new(buffer, token, Ok(())));
                 space.fill(Event::new(channel.id, channel.context, sent));
             } else {
-                channel.sends.push_done(Load::Buffer(buffer), token);
+                channel.sends.push_done(Payload::Buffer(buffer), token);
             }
         } else {
             let vacancy = channel.sends.vacancy();
             let op = vacancy.id;
-            vacancy.fill(Load::Buffer(buffer), token, 1 + std::mem::take(&mut channel.injected));
+            vacancy.fill(Payload::Buffer(buffer), token, 1 + std::mem::take(&mut channel.injected));
             let message = std::slice::from_ref(&message);
             let message = if message[0].len == 0 { &[] } else { message };
             // SAFETY: facts 1 to 3 above.
@@ -187,8 +151,8 @@ impl<P: Provider> Core<P> {
                 return Err(self.take_send_back(index, raw));
             }
         }
-        self.send_budget.charge(1);
-        self.stir();
+        self.budgets.send.charge(1);
+        self.scheduler.wake_if_armed();
         Ok(())
     }
 
@@ -197,7 +161,8 @@ impl<P: Provider> Core<P> {
     #[inline(never)]
     fn take_send_back(&mut self, index: usize, raw: RawError) -> Refused<Buffer> {
         let channel = &mut self.channels[index];
-        let Some(Op { load: Load::Buffer(buffer), charge, .. }) = channel.sends.pop_newest() else {
+        let Some(Op { payload: Payload::Buffer(buffer), charge, .. }) = channel.sends.pop_newest()
+        else {
             unreachable!("`send` has just put it there");
         };
         channel.injected = charge - 1;
@@ -211,10 +176,12 @@ impl<P: Provider> Core<P> {
     ) -> Result<(), Error> {
         while let Some((buffer, token)) = batch.pop_front() {
             // A provider may hold a message back until the promised one comes.
-            let next_fits = self.channels[index].sends.len() + 2 <= self.limits.send_depth
-                && self.send_budget.free() >= 2
+            let next_fits = self.channels[index].sends.len() + 2
+                <= self.properties.limits.send_depth
+                && self.budgets.send.free() >= 2
                 && batch.front().is_some_and(|(next, _)| {
-                    next.contents().len >= self.inject_below && self.may_send(next)
+                    next.contents().len >= self.properties.inject_below
+                        && self.properties.may_send(next)
                 });
             let mode = if next_fits { SendMode::More } else { SendMode::Alone };
             if let Err(Refused { value, error }) = self.send(index, buffer, token, mode) {
@@ -238,16 +205,16 @@ impl<P: Provider> Core<P> {
             Err(error) => return Err(Refused::new(parts, error.with_peer(peer))),
         };
         let segments = Segments::of(&parts, Part::contents);
-        let load = match transfer {
-            Transfer::Send => Load::Parts(parts),
-            Transfer::Write { .. } => Load::Write(parts),
-            Transfer::Read { .. } => Load::Read(parts),
+        let payload = match transfer {
+            Transfer::Send => Payload::Parts(parts),
+            Transfer::Write { .. } => Payload::Write(parts),
+            Transfer::Read { .. } => Payload::Read(parts),
         };
         let channel = &mut self.channels[index];
         let vacancy = channel.sends.vacancy();
         let (id, op, segments) = (channel.id, vacancy.id, segments.as_slice());
-        vacancy.fill(load, token, 1 + std::mem::take(&mut channel.injected));
-        self.send_budget.charge(1);
+        vacancy.fill(payload, token, 1 + std::mem::take(&mut channel.injected));
+        self.budgets.send.charge(1);
         // SAFETY: facts 1 to 3 above.
         let posted = unsafe {
             match (remote, transfer) {
@@ -261,7 +228,7 @@ impl<P: Provider> Core<P> {
         if let Err(raw) = posted {
             return Err(self.take_transfer_back(index, step, raw));
         }
-        self.stir();
+        self.scheduler.wake_if_armed();
         Ok(())
     }
 
@@ -270,7 +237,7 @@ impl<P: Provider> Core<P> {
     fn take_transfer_back(&mut self, index: usize, step: Step, raw: RawError) -> Refused<Parts> {
         let channel = &mut self.channels[index];
         let Some(Op {
-            load: Load::Parts(parts) | Load::Write(parts) | Load::Read(parts),
+            payload: Payload::Parts(parts) | Payload::Write(parts) | Payload::Read(parts),
             charge,
             ..
         }) = channel.sends.pop_newest()
@@ -280,7 +247,7 @@ impl<P: Provider> Core<P> {
         channel.injected = charge - 1;
         let peer = channel.peer;
         // This room was there a moment ago, so it is no news to those who wait.
-        let _ = self.send_budget.refund(1);
+        let _ = self.budgets.send.refund(1);
         Refused::new(parts, self.post_failed(index, step, raw).with_peer(peer))
     }
 
@@ -295,12 +262,12 @@ impl<P: Provider> Core<P> {
             Transfer::Write { .. } => (Step::Write, Access::SEND),
             Transfer::Read { .. } => (Step::Read, Access::RECEIVE),
         };
-        if step != Step::Send && !self.capabilities.contains(Capabilities::RMA) {
+        if step != Step::Send && !self.properties.capabilities.contains(Capabilities::RMA) {
             return Err(cause::UNSUPPORTED.at(step));
         }
         let len = parts.total_len();
-        self.check_parts(parts, right, step)?;
-        self.check_length(len, step)?;
+        self.properties.check_parts(parts, right, step)?;
+        self.properties.check_length(len, step)?;
         let remote = match *transfer {
             Transfer::Send => None,
             Transfer::Write { target, offset, .. } => {
@@ -320,24 +287,26 @@ impl<P: Provider> Core<P> {
         buffer: Buffer,
         token: u64,
     ) -> Result<(), Refused<Buffer>> {
-        if !(self.may_use(buffer.stamp(), Access::RECEIVE) && self.admits(index, Queue::Receive)) {
+        if !(self.properties.may_use(buffer.stamp(), Access::RECEIVE)
+            && self.admits(index, Queue::Receive))
+        {
             return Err(self.refuse_receive(index, buffer));
         }
         let channel = &mut self.channels[index];
         if channel.phase == Phase::Open && channel.receives_held == 0 {
             let (vacancy, space) = (channel.receives.vacancy(), [buffer.whole()]);
             let op = vacancy.id;
-            vacancy.fill(Load::Buffer(buffer), token, 1);
-            self.receive_budget.charge(1);
+            vacancy.fill(Payload::Buffer(buffer), token, 1);
+            self.budgets.receive.charge(1);
             // SAFETY: facts 1 to 3 above.
             if let Err(raw) = unsafe { self.provider.receive(channel.id, &space, op) } {
                 channel.receives_held = 1;
                 self.own_post_failed(index, Step::Receive, raw);
             }
         } else {
-            self.queue_receive(index, Load::Buffer(buffer), token);
+            self.queue_receive(index, Payload::Buffer(buffer), token);
         }
-        self.stir();
+        self.scheduler.wake_if_armed();
         Ok(())
     }
 
@@ -347,32 +316,27 @@ impl<P: Provider> Core<P> {
         parts: Parts,
         token: u64,
     ) -> Result<(), Refused<Parts>> {
-        let checked = self.check_parts(&parts, Access::RECEIVE, Step::Receive);
+        let checked = self.properties.check_parts(&parts, Access::RECEIVE, Step::Receive);
         match checked.and_then(|()| self.admit(index, Queue::Receive, Step::Receive)) {
-            Ok(()) => self.queue_receive(index, Load::Parts(parts), token),
+            Ok(()) => self.queue_receive(index, Payload::Parts(parts), token),
             Err(error) => return Err(Refused::new(parts, error)),
         }
-        self.stir();
+        self.scheduler.wake_if_armed();
         Ok(())
     }
 
-    /// Checks memory for [`lend_receive`](Self::lend_receive).
-    pub(super) fn check_lendable(&self, stamp: &Stamp) -> Result<(), Error> {
-        self.check_memory(stamp, Access::RECEIVE, Step::Receive)
-    }
-
-    pub(super) fn lend_receive(&mut self, index: usize, buffer: Buffer) {
-        if self.check_lendable(buffer.stamp()).is_ok() {
-            self.queue_receive(index, Load::Lent(buffer), 0);
+    pub(super) fn receive_pooled(&mut self, index: usize, buffer: Buffer) {
+        if self.properties.may_use(buffer.stamp(), Access::RECEIVE) {
+            self.queue_receive(index, Payload::Pooled(buffer), 0);
         }
     }
 
     #[inline(never)]
-    fn queue_receive(&mut self, index: usize, load: Load, token: u64) {
+    fn queue_receive(&mut self, index: usize, payload: Payload, token: u64) {
         let channel = &mut self.channels[index];
-        channel.receives.vacancy().fill(load, token, 1);
+        channel.receives.vacancy().fill(payload, token, 1);
         channel.receives_held += 1;
-        self.receive_budget.charge(1);
+        self.budgets.receive.charge(1);
         self.post_held_receives(index);
     }
 
@@ -380,19 +344,20 @@ impl<P: Provider> Core<P> {
     #[inline]
     pub(super) fn post_held_receives(&mut self, index: usize) {
         let channel = &mut self.channels[index];
-        // A lent buffer can be one more than the depth, and then waits for a completion.
-        let beyond_depth = channel.receives.len().saturating_sub(self.limits.receive_depth);
-        channel.needs_tending |= beyond_depth > 0;
+        // A pooled buffer can be one more than the depth, and then waits for a completion.
+        let beyond_depth =
+            channel.receives.len().saturating_sub(self.properties.limits.receive_depth);
+        channel.needs_advance |= beyond_depth > 0;
         while channel.receives_held > beyond_depth && channel.is_live() {
             let (id, op) = channel.receives.nth_newest(channel.receives_held);
             channel.receives_held -= 1;
             // SAFETY: facts 1 to 3 above.
             let posted = unsafe {
-                match &op.load {
-                    Load::Buffer(buffer) | Load::Lent(buffer) => {
+                match &op.payload {
+                    Payload::Buffer(buffer) | Payload::Pooled(buffer) => {
                         self.provider.receive(channel.id, &[buffer.whole()], id)
                     }
-                    Load::Parts(parts) | Load::Write(parts) | Load::Read(parts) => {
+                    Payload::Parts(parts) | Payload::Write(parts) | Payload::Read(parts) => {
                         let space = Segments::of(parts, Part::whole);
                         self.provider.receive(channel.id, space.as_slice(), id)
                     }
@@ -412,7 +377,7 @@ impl<P: Provider> Core<P> {
         if raw.err == errno::EAGAIN {
             return self.queue_full(index, Queue::Send, step).with_raw(raw);
         }
-        self.dialect.decode_completion(step, raw).with_peer(self.channels[index].peer)
+        self.properties.dialect.decode_completion(step, raw).with_peer(self.channels[index].peer)
     }
 
     /// Arranges another try after `EAGAIN`, and fails the channel after anything else.
@@ -421,8 +386,8 @@ impl<P: Provider> Core<P> {
         if raw.err == errno::EAGAIN {
             self.retry_later(index);
         } else {
-            self.on_failure(index, self.dialect.decode_completion(step, raw));
+            self.on_failure(index, self.properties.dialect.decode_completion(step, raw));
         }
-        self.stir();
+        self.scheduler.wake_if_armed();
     }
 }

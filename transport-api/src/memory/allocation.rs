@@ -1,7 +1,6 @@
 //! Owns a range of addresses and gives it back in the way that it was got.
 
 use std::any::Any;
-use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::BorrowedFd;
@@ -107,6 +106,8 @@ impl Drop for Allocation {
 }
 
 /// Bytes with a single owner, ready to be registered. Derefs to `[u8]`.
+#[derive(derive_more::Debug)]
+#[debug("Memory({} bytes)", self.0.len)]
 pub struct Memory(pub(super) Allocation);
 
 impl Memory {
@@ -186,12 +187,6 @@ impl DerefMut for Memory {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `deref`, and `&mut self` makes the access exclusive.
         unsafe { std::slice::from_raw_parts_mut(self.0.start.as_ptr(), self.0.len) }
-    }
-}
-
-impl fmt::Debug for Memory {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Memory({} bytes)", self.0.len)
     }
 }
 

@@ -1,4 +1,3 @@
-use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
@@ -7,9 +6,9 @@ use std::sync::Arc;
 use bytes::buf::UninitSlice;
 use bytes::{Buf, BufMut, Bytes};
 
+use super::Segment;
 use super::Stamp;
-use super::pool::Home;
-use crate::provider::Segment;
+use super::pool::PoolState;
 
 /// Exclusive use of a piece of registered memory. Dropping it returns it to its pool.
 ///
@@ -36,10 +35,12 @@ use crate::provider::Segment;
 ///     contents[0]
 /// }
 /// ```
+#[derive(derive_more::Debug)]
+#[debug("Buffer({} of {} bytes)", self.end - self.start, self.capacity)]
 pub struct Buffer {
     base: NonNull<u8>,
     /// `drop` hands it on.
-    home: ManuallyDrop<Arc<Home>>,
+    pool_state: ManuallyDrop<Arc<PoolState>>,
     slot: u32,
     // Invariant: start <= end <= capacity.
     start: u32,
@@ -47,7 +48,7 @@ pub struct Buffer {
     capacity: u32,
 }
 
-// SAFETY: a buffer owns its bytes exclusively, like a `Box<[u8]>`, and `Home` is `Send + Sync`.
+// SAFETY: a buffer owns its bytes exclusively, like a `Box<[u8]>`, and `PoolState` is `Send + Sync`.
 unsafe impl Send for Buffer {}
 // SAFETY: `&Buffer` only reads.
 unsafe impl Sync for Buffer {}
@@ -55,11 +56,16 @@ unsafe impl Sync for Buffer {}
 impl Buffer {
     /// # Safety
     ///
-    /// `home` keeps `capacity` initialised bytes at `base` alive, and nothing else uses them until
+    /// `pool_state` keeps `capacity` initialised bytes at `base` alive, and nothing else uses them until
     /// `slot` is given back to it.
     #[inline]
-    pub(super) unsafe fn new(home: Arc<Home>, slot: u32, base: NonNull<u8>, capacity: u32) -> Self {
-        Self { base, home: ManuallyDrop::new(home), slot, start: 0, end: 0, capacity }
+    pub(super) unsafe fn new(
+        pool_state: Arc<PoolState>,
+        slot: u32,
+        base: NonNull<u8>,
+        capacity: u32,
+    ) -> Self {
+        Self { base, pool_state: ManuallyDrop::new(pool_state), slot, start: 0, end: 0, capacity }
     }
 
     /// The most that it can hold.
@@ -96,7 +102,7 @@ impl Buffer {
 
     #[inline]
     pub(crate) fn stamp(&self) -> &Stamp {
-        &self.home.stamp
+        &self.pool_state.stamp
     }
 
     #[inline]
@@ -122,7 +128,7 @@ impl Drop for Buffer {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: this is the field's last use.
-        unsafe { ManuallyDrop::take(&mut self.home) }.give_back(self.slot);
+        unsafe { ManuallyDrop::take(&mut self.pool_state) }.give_back(self.slot);
     }
 }
 
@@ -203,11 +209,5 @@ unsafe impl BufMut for Buffer {
 impl From<Buffer> for Bytes {
     fn from(buffer: Buffer) -> Self {
         buffer.into_bytes()
-    }
-}
-
-impl fmt::Debug for Buffer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Buffer({} of {} bytes)", self.end - self.start, self.capacity)
     }
 }

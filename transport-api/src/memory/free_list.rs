@@ -1,11 +1,10 @@
 //! A lock-free stack of slot numbers. Last in, first out keeps buffers warm in the cache.
 
-use std::sync::Mutex;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::task::Waker;
 
-use crate::lock;
+use crate::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use crate::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use crate::sync::{Mutex, lock};
 
 /// Added to the head by every pop, so that a stale compare-and-swap fails.
 const TAG_STEP: u64 = 1 << 32;

@@ -8,28 +8,30 @@ mod allocation;
 #[allow(unsafe_code)]
 mod buffer;
 mod free_list;
+mod memory_region;
 mod parts;
 #[allow(unsafe_code)]
 mod pool;
 mod region;
 mod remote;
 mod ring;
+mod segment;
 #[allow(unsafe_code)]
 mod shared;
 mod slice;
-mod staged;
 
 pub use allocation::Memory;
 pub use buffer::Buffer;
+pub use memory_region::MemoryRegion;
 pub use parts::{Part, Parts};
 pub use pool::{Pool, ReceivePool};
 pub use region::Region;
 pub(crate) use region::{Backing, Released, Stamp};
 pub use remote::RemoteHandle;
 pub use ring::Ring;
+pub use segment::{RemoteAddress, Segment};
 pub use shared::SharedMemory;
 pub use slice::Slice;
-pub use staged::StagedRegion;
 
 use std::ops::Range;
 
@@ -62,7 +64,7 @@ impl Access {
     }
 }
 
-fn check_range(range: &Range<usize>, size: usize) -> Result<(), Error> {
+pub(crate) fn check_range(range: &Range<usize>, size: usize) -> Result<(), Error> {
     if range.start <= range.end && range.end <= size {
         return Ok(());
     }

@@ -1,8 +1,8 @@
 use std::cell::RefCell;
 use std::ops::{Deref, DerefMut};
 
+use super::Segment;
 use super::{Buffer, Slice, Stamp};
-use crate::provider::Segment;
 
 /// Empty lists that a thread keeps for reuse.
 const MAX_SPARE_LISTS: usize = 4096;
@@ -71,6 +71,7 @@ impl From<Slice> for Part {
 ///
 /// It derefs to `[Part]`. Each thread recycles the lists, so steady use does not allocate.
 #[derive(Debug)]
+#[doc(alias("iovec", "ibv_sge"))]
 pub struct Parts(Vec<Part>);
 
 impl Parts {

@@ -1,4 +1,3 @@
-use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -13,7 +12,7 @@ use crate::{Error, Step};
 const MAX_BUFFERS: usize = 1 << 28;
 
 /// What a pool's buffers share, and where they return to.
-pub(super) struct Home {
+pub(super) struct PoolState {
     pub(super) stamp: Stamp,
     free: FreeList,
     buffer_size: u32,
@@ -24,11 +23,11 @@ pub(super) struct Home {
 
 // SAFETY: `start` is only the address of memory that the claim keeps alive, and the other fields
 // are `Send + Sync`.
-unsafe impl Send for Home {}
+unsafe impl Send for PoolState {}
 // SAFETY: as above.
-unsafe impl Sync for Home {}
+unsafe impl Sync for PoolState {}
 
-impl Home {
+impl PoolState {
     /// Out of line, so that the drop of whatever holds a buffer stays short.
     #[inline(never)]
     pub(super) fn give_back(self: Arc<Self>, slot: u32) {
@@ -47,14 +46,15 @@ impl Home {
 /// Buffers of one size. Taking and returning one costs no allocation and no lock.
 ///
 /// Clones share the buffers, and any thread can use them.
-#[derive(Clone)]
-pub struct Pool(Arc<Home>);
+#[derive(Clone, derive_more::Debug)]
+#[debug("Pool({} buffers of {} bytes)", self.count(), self.buffer_size())]
+pub struct Pool(Arc<PoolState>);
 
 impl Pool {
     pub(super) fn new(claim: Claim, buffer_size: usize) -> Result<Self, Error> {
         let count = claim.len().checked_div(buffer_size).unwrap_or(0).min(MAX_BUFFERS) as u32;
         match u32::try_from(buffer_size) {
-            Ok(buffer_size) if count > 0 => Ok(Self(Arc::new(Home {
+            Ok(buffer_size) if count > 0 => Ok(Self(Arc::new(PoolState {
                 stamp: claim.stamp(),
                 free: FreeList::new(count),
                 buffer_size,
@@ -66,6 +66,19 @@ impl Pool {
     }
 
     /// An empty buffer, or `None` while all are in use. The memory keeps its old bytes.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # use evfab::prelude::*;
+    /// # let transport = evfab_test_support::examples::transport();
+    /// let pool = transport.pool(1, 64)?;
+    /// let mut buffer = pool.take().unwrap();
+    /// buffer.put_u64_le(7);
+    /// assert_eq!(buffer.len(), 8);
+    /// assert!(pool.take().is_none());
+    /// # Ok::<(), evfab::SetupError>(())
+    /// ```
     #[inline]
     pub fn take(&self) -> Option<Buffer> {
         self.0.free.pop().map(|slot| self.buffer(slot))
@@ -76,7 +89,24 @@ impl Pool {
         self.0.free.pop_or_wait(cx.waker()).map_or(Poll::Pending, |slot| self.buffer(slot).into())
     }
 
-    /// Waits for a buffer. Cancel safe.
+    /// Takes an empty buffer, and waits if all are in use. A buffer returns to the pool when it is
+    /// dropped.
+    ///
+    /// # Cancel safety
+    ///
+    /// No buffer is taken if the future is dropped.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # use evfab::prelude::*;
+    /// # evfab_test_support::examples::connected(async |net, channel, peer, pool| {
+    /// let buffer = pool.acquire().await;
+    /// assert_eq!(pool.available(), pool.count() - 1);
+    /// drop(buffer);
+    /// assert_eq!(pool.available(), pool.count());
+    /// # Ok(()) });
+    /// ```
     pub async fn acquire(&self) -> Buffer {
         std::future::poll_fn(|cx| self.poll_take(cx)).await
     }
@@ -104,35 +134,30 @@ impl Pool {
     /// Wraps a slot that was just popped.
     #[inline]
     fn buffer(&self, slot: u32) -> Buffer {
-        let home = &self.0;
+        let pool_state = &self.0;
         // SAFETY: the claim is exclusive, initialised, and holds every slot whole. The free list
         // gives a slot to one caller until `Buffer::drop` pushes it back.
         unsafe {
-            let base = home.start.add(slot as usize * self.buffer_size());
-            Buffer::new(home.clone(), slot, base, home.buffer_size)
+            let base = pool_state.start.add(slot as usize * self.buffer_size());
+            Buffer::new(pool_state.clone(), slot, base, pool_state.buffer_size)
         }
     }
 }
 
-impl fmt::Debug for Pool {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Pool({} buffers of {} bytes)", self.count(), self.buffer_size())
-    }
-}
-
-/// A pool whose buffers the transport lends to channels as receives, so that receive memory does
+/// A pool whose buffers the transport posts as receives on several channels, so that receive memory does
 /// not grow with the number of peers. See [`Channel::receive_from`](crate::Channel::receive_from).
 ///
 /// One buffer is set aside for each channel that it may serve; busy channels share the rest.
-/// Buffers that the application holds cannot be lent, so drop them soon.
+/// Buffers that the application holds cannot be posted, so drop them soon.
 #[derive(Clone, Debug)]
+#[doc(alias("ibv_srq", "fi_srx_context"))]
 pub struct ReceivePool {
     pool: Pool,
     channels: usize,
 }
 
 impl ReceivePool {
-    /// Lends `pool` to at most `channels` channels at a time. It needs a buffer for each.
+    /// Shares `pool` among at most `channels` channels at a time. It needs a buffer for each.
     pub fn new(pool: Pool, channels: usize) -> Result<Self, Error> {
         if channels > pool.count() {
             return Err(cause::POOL_FLOOR.at(Step::UseMemory).sizes(pool.count(), channels));

@@ -1,12 +1,12 @@
 use std::collections::BTreeMap;
-use std::fmt;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::{Access, Buffer, Memory, Pool, RemoteHandle, SharedMemory, Slice, check_range};
 use crate::error::cause;
-use crate::{Error, MemoryRegion, Step, lock};
+use crate::sync::lock;
+use crate::{Error, MemoryRegion, Step};
 
 /// What the engine needs to know of a buffer's registration, copied to where it is cheap to read.
 #[derive(Clone, Copy, Debug)]
@@ -106,6 +106,8 @@ impl Drop for Claim {
 }
 
 /// The [`MemoryRegion`] of the backends that are built on the engine. It can go to another thread.
+#[derive(derive_more::Debug)]
+#[debug("Region({} bytes, {:?})", self.size, self.access)]
 pub struct Region {
     /// `None` after `deregister`.
     registration: Option<Arc<Registration>>,
@@ -183,11 +185,5 @@ impl MemoryRegion for Region {
         if let Some(registration) = self.registration.take() {
             registration.farewell.get_or_init(|| context);
         }
-    }
-}
-
-impl fmt::Debug for Region {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Region({} bytes, {:?})", self.size, self.access)
     }
 }

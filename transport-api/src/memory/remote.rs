@@ -1,8 +1,8 @@
 use bytes::{Buf, BufMut};
 
 use super::Access;
+use super::RemoteAddress;
 use crate::error::cause;
-use crate::provider::RemoteAddress;
 use crate::{Error, Step};
 
 const MAGIC: [u8; 2] = *b"eR";
@@ -15,6 +15,7 @@ const CHECKED_LEN: usize = RemoteHandle::ENCODED_LEN - 4;
 /// Send it in a message or as connect data. It is no secret and no proof: the target checks every
 /// access itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[doc(alias("rkey", "fi_mr_key"))]
 pub struct RemoteHandle {
     key: u64,
     base: u64,

@@ -4,7 +4,6 @@
 //! its aligned 8-byte word if that whole word is in the memory, and alone otherwise.
 
 use std::any::Any;
-use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -25,7 +24,8 @@ const WORD: usize = size_of::<u64>();
 ///
 /// It never lends a reference: copy in and out, or send from it directly through a
 /// [`Slice`](crate::Slice). Clones share the bytes, so each thread's transport can register them.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("SharedMemory({} bytes)", self.size())]
 pub struct SharedMemory {
     allocation: Arc<Allocation>,
     writable: bool,
@@ -212,11 +212,5 @@ impl From<Memory> for SharedMemory {
 impl From<Vec<u8>> for SharedMemory {
     fn from(bytes: Vec<u8>) -> Self {
         Memory::from(bytes).into()
-    }
-}
-
-impl fmt::Debug for SharedMemory {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "SharedMemory({} bytes)", self.size())
     }
 }

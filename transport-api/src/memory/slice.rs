@@ -1,14 +1,14 @@
-use std::fmt;
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
+use super::Segment;
 use super::region::Registration;
 use super::{SharedMemory, Stamp, check_range, span};
-use crate::provider::Segment;
-use crate::{Error, lock};
+use crate::Error;
+use crate::sync::lock;
 
 /// What slices of one region or one ring share.
 struct Source {
@@ -30,6 +30,8 @@ struct Source {
 ///     slice[0]
 /// }
 /// ```
+#[derive(derive_more::Debug)]
+#[debug("Slice({}..{})", self.offset, self.offset + self.len)]
 pub struct Slice {
     source: Arc<Source>,
     offset: usize,
@@ -142,11 +144,5 @@ impl Drop for Slice {
             let waiter = lock(waiter).take();
             waiter.into_iter().for_each(Waker::wake);
         }
-    }
-}
-
-impl fmt::Debug for Slice {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Slice({}..{})", self.offset, self.offset + self.len)
     }
 }

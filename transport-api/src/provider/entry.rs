@@ -4,53 +4,13 @@ use std::net::SocketAddr;
 
 use crate::{HandleId, Queue, RawError, SetupError};
 
-/// A range of memory, with the descriptor of its registration.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Segment {
-    /// The first byte.
-    pub start: *mut u8,
-    /// How many bytes.
-    pub len: usize,
-    /// [`Registered::descriptor`] of the region around it.
-    pub descriptor: usize,
-}
-
-impl Segment {
-    /// No bytes.
-    pub const EMPTY: Self = Self::new(std::ptr::null_mut(), 0, 0);
-
-    /// Describes a range.
-    #[inline]
-    pub const fn new(start: *mut u8, len: usize, descriptor: usize) -> Self {
-        Self { start, len, descriptor }
-    }
-}
-
-/// A place in a peer's memory, as its provider names it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct RemoteAddress {
-    /// [`Registered::key`] of the peer's region.
-    pub key: u64,
-    /// [`Registered::base`] plus the offset.
-    pub address: u64,
-}
-
-impl RemoteAddress {
-    /// Names a place.
-    pub const fn new(key: u64, address: u64) -> Self {
-        Self { key, address }
-    }
-}
-
 /// A registration that succeeded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Registered {
     /// The provider's own name for it, to deregister.
     pub id: usize,
-    /// Comes back in every [`Segment`] of the region.
+    /// Comes back in every [`Segment`](super::Segment) of the region.
     pub descriptor: usize,
     /// What peers must present.
     pub key: u64,

@@ -1,6 +1,5 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::fmt;
 use std::ops::Range;
 use std::rc::Rc;
 use std::task::Waker;
@@ -21,7 +20,8 @@ pub(super) struct Script {
 }
 
 /// Injects faults into a running transport, below its engine. From [`Faulty`](super::Faulty).
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Faults")]
 pub struct Faults {
     pub(super) script: Rc<RefCell<Script>>,
     pub(super) waker: Waker,
@@ -58,11 +58,5 @@ impl Faults {
     /// Fails every registration that overlaps these addresses.
     pub fn fail_registration_of(&self, addresses: Range<usize>, failure: RegistrationFailure) {
         self.script.borrow_mut().ranges.push((addresses, failure));
-    }
-}
-
-impl fmt::Debug for Faults {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Faults").finish_non_exhaustive()
     }
 }

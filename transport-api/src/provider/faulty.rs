@@ -16,7 +16,7 @@ pub struct Faulty<P> {
     inner: P,
     faults: Faults,
     /// Channels whose connect was failed here, so that `inner` has no endpoint for them.
-    unborn: Vec<HandleId>,
+    failed_connects: Vec<HandleId>,
     /// Completions that were turned into errors and not yet read.
     failed: VecDeque<(OpId, RawError)>,
 }
@@ -25,8 +25,12 @@ impl<P: Provider> Faulty<P> {
     /// Wraps `inner`, which behaves as before until a fault is injected.
     pub fn new(inner: P) -> (Self, Faults) {
         let faults = Faults { script: Rc::default(), waker: inner.sleeper().waker() };
-        let faulty =
-            Self { inner, faults: faults.clone(), unborn: Vec::new(), failed: VecDeque::new() };
+        let faulty = Self {
+            inner,
+            faults: faults.clone(),
+            failed_connects: Vec::new(),
+            failed: VecDeque::new(),
+        };
         (faulty, faults)
     }
 
@@ -57,31 +61,41 @@ impl<P: Provider> Faulty<P> {
     }
 }
 
+/// Defines methods that only pass their call on.
+macro_rules! forward {
+    ($(fn $method:ident(&self $(, $argument:ident: $type:ty)*) -> $output:ty;)*) => {$(
+        fn $method(&self $(, $argument: $type)*) -> $output { self.inner.$method($($argument),*) }
+    )*};
+    ($(fn $method:ident(&mut self $(, $argument:ident: $type:ty)*) $(-> $output:ty)?;)*) => {$(
+        fn $method(&mut self $(, $argument: $type)*) $(-> $output)? { self.inner.$method($($argument),*) }
+    )*};
+}
+
 // SAFETY: every access to memory is `inner`'s, under the same terms. An operation is reported as
 // failed only after `inner` has completed it, and an endpoint is closed in `inner` if it has one.
 unsafe impl<P: Provider> Provider for Faulty<P> {
-    fn info(&self) -> TransportInfo {
-        self.inner.info()
+    forward! {
+        fn info(&self) -> TransportInfo;
+        fn dialect(&self) -> Dialect;
+        fn quirks(&self) -> Quirks;
+        fn sleeper(&self) -> Rc<dyn Sleeper>;
+        fn coarse_now(&self) -> Time;
+        fn was_used(&self) -> bool;
+        fn handle_on(&self, channel: HandleId, handle: RemoteHandle) -> RemoteHandle;
+        fn source_for(&self, peer: SocketAddr) -> Option<IpAddr>;
+        fn has_address(&self, ip: IpAddr) -> bool;
     }
 
-    fn dialect(&self) -> Dialect {
-        self.inner.dialect()
-    }
-
-    fn quirks(&self) -> Quirks {
-        self.inner.quirks()
-    }
-
-    fn sleeper(&self) -> Rc<dyn Sleeper> {
-        self.inner.sleeper()
-    }
-
-    fn coarse_now(&self) -> Time {
-        self.inner.coarse_now()
-    }
-
-    fn was_used(&self) -> bool {
-        self.inner.was_used() || !self.unborn.is_empty() || !self.failed.is_empty()
+    forward! {
+        fn leak_witness(&mut self, id: usize) -> Option<Box<dyn Send + Sync>>;
+        fn listen(&mut self, listener: HandleId, address: &Address) -> Result<SocketAddr, SetupError>;
+        fn close_listener(&mut self, listener: HandleId);
+        fn resolve(&mut self, channel: HandleId, host: &str, port: u16);
+        fn accept(&mut self, request: u64, channel: HandleId, data: &[u8]) -> Result<(), RawError>;
+        fn reject(&mut self, request: u64, data: &[u8]) -> Result<(), RawError>;
+        fn disconnect(&mut self, channel: HandleId);
+        fn peek(&mut self, channel: HandleId, op: OpId) -> Result<(), RawError>;
+        fn discard(&mut self, channel: HandleId, op: OpId) -> Result<(), RawError>;
     }
 
     unsafe fn register(
@@ -101,34 +115,6 @@ unsafe impl<P: Provider> Provider for Faulty<P> {
         unsafe { self.inner.deregister(id) }
     }
 
-    fn leak_witness(&mut self, id: usize) -> Option<Box<dyn Send + Sync>> {
-        self.inner.leak_witness(id)
-    }
-
-    fn handle_on(&self, channel: HandleId, handle: RemoteHandle) -> RemoteHandle {
-        self.inner.handle_on(channel, handle)
-    }
-
-    fn source_for(&self, peer: SocketAddr) -> Option<IpAddr> {
-        self.inner.source_for(peer)
-    }
-
-    fn has_address(&self, ip: IpAddr) -> bool {
-        self.inner.has_address(ip)
-    }
-
-    fn listen(&mut self, listener: HandleId, address: &Address) -> Result<SocketAddr, SetupError> {
-        self.inner.listen(listener, address)
-    }
-
-    fn close_listener(&mut self, listener: HandleId) {
-        self.inner.close_listener(listener);
-    }
-
-    fn resolve(&mut self, channel: HandleId, host: &str, port: u16) {
-        self.inner.resolve(channel, host, port);
-    }
-
     fn connect(
         &mut self,
         channel: HandleId,
@@ -137,25 +123,13 @@ unsafe impl<P: Provider> Provider for Faulty<P> {
     ) -> Result<(), RawError> {
         let fault = self.faults.script.borrow_mut().connects.pop_front();
         let Some((raw, data)) = fault else { return self.inner.connect(channel, peer, data) };
-        self.unborn.push(channel);
+        self.failed_connects.push(channel);
         self.faults.event_queue_error(channel, raw, &data);
         Ok(())
     }
 
-    fn accept(&mut self, request: u64, channel: HandleId, data: &[u8]) -> Result<(), RawError> {
-        self.inner.accept(request, channel, data)
-    }
-
-    fn reject(&mut self, request: u64, data: &[u8]) -> Result<(), RawError> {
-        self.inner.reject(request, data)
-    }
-
-    fn disconnect(&mut self, channel: HandleId) {
-        self.inner.disconnect(channel);
-    }
-
     fn close_endpoint(&mut self, channel: HandleId) -> Result<(), RawError> {
-        match self.unborn.extract_if(.., |unborn| *unborn == channel).count() {
+        match self.failed_connects.extract_if(.., |failed| *failed == channel).count() {
             0 => self.inner.close_endpoint(channel),
             _ => Ok(()),
         }
@@ -224,14 +198,6 @@ unsafe impl<P: Provider> Provider for Faulty<P> {
     fn fence(&mut self, channel: HandleId, op: OpId) -> Result<(), RawError> {
         self.admit(Call::Write)?;
         self.inner.fence(channel, op)
-    }
-
-    fn peek(&mut self, channel: HandleId, op: OpId) -> Result<(), RawError> {
-        self.inner.peek(channel, op)
-    }
-
-    fn discard(&mut self, channel: HandleId, op: OpId) -> Result<(), RawError> {
-        self.inner.discard(channel, op)
     }
 
     fn read_completions(&mut self, batch: &mut Batch) -> Polled {

@@ -15,11 +15,10 @@ mod os_sleeper;
 #[allow(unsafe_code)]
 mod registration;
 mod sleeper;
+mod wake_state;
 
 pub use decode::{Dialect, errno};
-pub use entry::{
-    Batch, ControlEvent, Entry, OpId, Polled, Registered, RemoteAddress, Segment, SendMode,
-};
+pub use entry::{Batch, ControlEvent, Entry, OpId, Polled, Registered, SendMode};
 pub use faults::Faults;
 pub use faulty::Faulty;
 pub use interface::{Provider, Quirks};
@@ -30,3 +29,4 @@ pub use sleeper::{Armed, Sleep, Sleeper};
 
 pub use crate::engine::{Engine, EngineAcceptor, EngineChannel, EngineConnector};
 pub use crate::error::Cause;
+pub use crate::memory::{RemoteAddress, Segment};

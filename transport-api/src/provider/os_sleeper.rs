@@ -4,8 +4,6 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::AtomicU8;
-use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
 use std::task::{Wake, Waker};
@@ -19,40 +17,38 @@ use rustix::time::{
 };
 use slab::Slab;
 
+use super::wake_state::WakeState;
 use super::{Armed, Sleep, Sleeper};
-use crate::{Time, lock};
+use crate::Time;
+use crate::sync::lock;
 
-const BELL: u64 = 0;
+const WAKER: u64 = 0;
 const TIMER: u64 = 1;
 const PROVIDER: u64 = 2;
-
-const AWAKE: u8 = 0;
-const ARMED: u8 = 1;
-const WOKEN: u8 = 2;
 
 const AT_ONCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 
 /// The waker. It makes a system call only while a sleep is armed.
 #[derive(Debug)]
-struct Bell {
-    state: AtomicU8,
+struct EventfdWaker {
+    state: WakeState,
     fd: OwnedFd,
 }
 
-impl Bell {
-    fn ring(&self) {
+impl EventfdWaker {
+    fn signal(&self) {
         let _ = rustix::io::write(&self.fd, &1u64.to_ne_bytes());
     }
 }
 
-impl Wake for Bell {
+impl Wake for EventfdWaker {
     fn wake(self: Arc<Self>) {
         self.wake_by_ref();
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        if self.state.swap(WOKEN, SeqCst) == ARMED {
-            self.ring();
+        if self.state.wake() {
+            self.signal();
         }
     }
 }
@@ -100,7 +96,7 @@ fn read_clock(clock: ClockId) -> Time {
 #[derive(Debug)]
 pub struct OsSleeper {
     epoll: Arc<OwnedFd>,
-    bell: Arc<Bell>,
+    eventfd_waker: Arc<EventfdWaker>,
     timer: OwnedFd,
     timer_due: Cell<Time>,
     watched: RefCell<Slab<OwnedFd>>,
@@ -112,14 +108,17 @@ impl OsSleeper {
     /// A sleeper that watches nothing yet. It takes three descriptors.
     pub fn new() -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let eventfd_waker = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let timer_flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         let timer = timerfd_create(TimerfdClockId::Monotonic, timer_flags)?;
-        epoll::add(&epoll, &bell, EventData::new_u64(BELL), EventFlags::IN)?;
+        epoll::add(&epoll, &eventfd_waker, EventData::new_u64(WAKER), EventFlags::IN)?;
         epoll::add(&epoll, &timer, EventData::new_u64(TIMER), EventFlags::IN)?;
         Ok(Self {
             epoll: Arc::new(epoll),
-            bell: Arc::new(Bell { state: AtomicU8::new(AWAKE), fd: bell }),
+            eventfd_waker: Arc::new(EventfdWaker {
+                state: WakeState::default(),
+                fd: eventfd_waker,
+            }),
             timer,
             timer_due: Cell::new(Time::NEVER),
             watched: RefCell::default(),
@@ -152,7 +151,7 @@ impl OsSleeper {
         if self.edge_triggered.get() { EventFlags::IN | EventFlags::ET } else { EventFlags::IN }
     }
 
-    /// Clears the bell and the timer, and returns whether the provider signalled.
+    /// Clears the waker and the timer, and returns whether the provider signalled.
     fn collect(&self) -> bool {
         let mut space = [MaybeUninit::uninit(); 16];
         let Ok((ready, _)) = epoll::wait(&self.epoll, &mut space, Some(&AT_ONCE)) else {
@@ -161,7 +160,7 @@ impl OsSleeper {
         let mut signalled = false;
         for event in ready {
             match event.data.u64() {
-                BELL => clear(&self.bell.fd),
+                WAKER => clear(&self.eventfd_waker.fd),
                 TIMER => {
                     clear(&self.timer);
                     self.timer_due.set(Time::NEVER);
@@ -184,7 +183,7 @@ impl OsSleeper {
         };
         let setting = Itimerspec { it_interval: AT_ONCE, it_value };
         if timerfd_settime(&self.timer, TimerfdTimerFlags::ABSTIME, &setting).is_err() {
-            self.bell.ring();
+            self.eventfd_waker.signal();
         }
     }
 }
@@ -195,7 +194,7 @@ impl Sleeper for OsSleeper {
     }
 
     fn waker(&self) -> Waker {
-        self.bell.clone().into()
+        self.eventfd_waker.clone().into()
     }
 
     fn fd(&self) -> Option<BorrowedFd<'_>> {
@@ -221,16 +220,12 @@ impl Sleeper for OsSleeper {
             return Armed::Signalled;
         }
         self.set_timer(sleep.end());
-        if self.bell.state.swap(ARMED, SeqCst) == WOKEN {
-            self.bell.state.swap(AWAKE, SeqCst);
-            return Armed::Woken;
-        }
-        Armed::Yes
+        if self.eventfd_waker.state.arm() { Armed::Yes } else { Armed::Woken }
     }
 
     fn block(&self) {
         wait_readable(&self.epoll);
-        self.bell.state.swap(AWAKE, SeqCst);
+        self.eventfd_waker.state.end_sleep();
     }
 
     fn notify(&self, waker: &Waker) {
@@ -253,7 +248,7 @@ impl Drop for OsSleeper {
     fn drop(&mut self) {
         if let Some(Some(Watcher { orders, thread, .. })) = self.watcher.take() {
             drop(orders);
-            self.bell.ring();
+            self.eventfd_waker.signal();
             let _ = thread.join();
         }
     }

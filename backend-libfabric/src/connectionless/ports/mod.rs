@@ -26,7 +26,7 @@ use crate::interpose::sockets::{PortUse, guarding_ports};
 use crate::os::{os_error, watch};
 use crate::providers::{RXM, Rdm, When};
 use crate::workarounds::shm_lock_recovery::{LockRecovery, Watched};
-use crate::{Library, host};
+use crate::{Library, process};
 
 /// Frames that the provider holds for one peer, so that a stalled one leaves some for the others.
 const MAX_IN_FLIGHT: usize = 32;
@@ -109,7 +109,7 @@ fn variables_for(offer: &Info) -> Vec<(&'static str, &'static str)> {
     };
     let all = offer.known().variables.iter();
     all.filter(|variable| {
-        variable.when == When::ForRxm && !host::is_set(variable.name) && applies()
+        variable.when == When::ForRxm && !process::is_set(variable.name) && applies()
     })
     .map(|variable| (variable.name, variable.value))
     .collect()
@@ -130,22 +130,31 @@ impl Port {
         let name = plan.is_shm.then(shm::new_name);
         let (known, variables) = (offer.known(), variables_for(&offer));
         let open = || Frames::open(offer, plan.frame_size, name.as_deref(), plan.sleeper.is_some());
-        let (frames, filter) = host::with_variables(&variables, || {
+        let (frames, filter) = process::with_variables(&variables, || {
             if known.rdm.trusts_datagrams {
                 SenderFilter::around(plan.library.path(), open)
             } else if plan.is_shm {
                 Ok((shm_space::reserving(open)?, None))
             } else {
-                Ok((guarding_ports(plan.library, known.family, PortUse::Data, open)?, None))
+                Ok((
+                    guarding_ports(
+                        plan.library.file_and_version(),
+                        known.family,
+                        PortUse::Data,
+                        open,
+                    )?,
+                    None,
+                ))
             }
         })?;
-        let station = frames.station();
-        let (file, name) = (name.map(|name| shm::own(station, name)).transpose()?, station.name()?);
+        let endpoint = frames.endpoint();
+        let (file, name) =
+            (name.map(|name| shm::own(endpoint, name)).transpose()?, endpoint.name()?);
         let recovery = plan.is_shm.then(|| LockRecovery::start(&name, plan.library.version()));
         let lock_recovery = recovery.transpose().map_err(|error| os_error(&error))?.flatten();
         let watch = match &plan.sleeper {
             Some(sleeper) => {
-                Some((sleeper.clone(), watch(sleeper, station.completions().wait_fd()?)?))
+                Some((sleeper.clone(), watch(sleeper, endpoint.completions().wait_fd()?)?))
             }
             None => None,
         };
@@ -171,7 +180,7 @@ impl Port {
     }
 
     fn add_peer(&mut self, name: &[u8]) -> Result<usize, RawError> {
-        let (station, is_shm) = (self.frames.station(), self.file.is_some());
+        let (endpoint, is_shm) = (self.frames.endpoint(), self.file.is_some());
         if !is_shm && name.len() != self.name.len() {
             return Err(RawError::of_call(Call::AvInsert, errno::EAFNOSUPPORT));
         }
@@ -180,7 +189,7 @@ impl Port {
         let _watched = _watched
             .transpose()
             .map_err(|error| RawError::of_call(Call::AvInsert, os_error(&error).err))?;
-        let destination = station.insert(name)?;
+        let destination = endpoint.insert(name)?;
         // 1.17 maps the file in that call, and does not say so if it has just gone.
         if is_shm {
             shm::find(name)?;
@@ -226,7 +235,7 @@ impl Port {
 
     fn remove_peer(&self, peer: Peer) {
         self.filter.iter().for_each(|filter| filter.set_admitted(&peer.name, false));
-        if let Err(raw) = self.frames.station().remove(peer.destination) {
+        if let Err(raw) = self.frames.endpoint().remove(peer.destination) {
             tracing::warn!(%raw, "cannot remove an address");
             std::mem::forget(peer._in_this_process);
         }

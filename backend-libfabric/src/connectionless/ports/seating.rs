@@ -102,7 +102,7 @@ impl Ports {
 
     pub(in crate::connectionless) fn leave(&mut self, seat: Seat) {
         let port = self.port(&seat);
-        port.frames.station().log_errors();
+        port.frames.endpoint().log_errors();
         port.seats -= 1;
         if let Some(peer) = seat.peer {
             port.peers[peer].seats -= 1;
@@ -117,7 +117,7 @@ impl Ports {
     }
 
     /// A peer hung up without a word, so its process may have left a file.
-    pub(in crate::connectionless) fn mourn(&self) {
+    pub(in crate::connectionless) fn remove_stale_files(&self) {
         self.sweep();
     }
 
@@ -152,7 +152,7 @@ impl Ports {
         self.open.iter_mut().flatten().all(|port| {
             port.frames.post_receives().is_ok()
                 && (port.watch.is_none()
-                    || port.frames.station().completions().try_wait(std::iter::empty()))
+                    || port.frames.endpoint().completions().try_wait(std::iter::empty()))
         })
     }
 }

@@ -72,7 +72,10 @@ impl Kind {
 }
 
 /// A provider of one version of libfabric.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, derive_more::Display,
+)]
+#[display("{} {}", self.provider, self.version)]
 pub struct Fabric {
     pub provider: String,
     pub version: String,
@@ -82,12 +85,6 @@ impl Fabric {
     /// Whether the targets against UCX apply.
     pub fn meets_ucx(&self) -> bool {
         self.provider == "tcp" && !self.version.starts_with("1.")
-    }
-}
-
-impl fmt::Display for Fabric {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.provider, self.version)
     }
 }
 

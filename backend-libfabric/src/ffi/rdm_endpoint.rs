@@ -1,0 +1,193 @@
+//! A connectionless endpoint, with its address vector and the memory that it works on.
+
+use std::ffi::CStr;
+use std::mem::ManuallyDrop;
+use std::ops::Range;
+use std::ptr;
+use std::sync::{Arc, Mutex};
+
+use evfab_api::provider::{Segment, errno};
+use evfab_api::{Access, Call, Memory, RawError};
+use libfabric_sys::*;
+
+use super::object::Object;
+use super::{Completions, EventQueue, Info, MemoryRegion, RawEvent, guarded};
+use crate::process;
+use crate::sync::lock;
+
+/// Bytes in an endpoint's name. No provider's is longer.
+pub(crate) const MAX_NAME: usize = 256;
+
+/// An entry of one endpoint's address vector.
+pub(crate) struct Destination(pub(super) fi_addr_t);
+
+pub(crate) struct RdmEndpoint {
+    endpoint: ManuallyDrop<Object<fid_ep>>,
+    /// Leaked if the endpoint does not close.
+    parts: ManuallyDrop<Parts>,
+    /// The exposed address of `parts.memory`.
+    pub(super) base: usize,
+}
+
+struct Parts {
+    regions: Mutex<Vec<MemoryRegion>>,
+    addresses: Object<fid_av>,
+    /// Without one, efa aborts the process on an error that belongs to no operation.
+    events: Option<EventQueue>,
+    completions: Arc<Completions>,
+    memory: Memory,
+}
+
+impl RdmEndpoint {
+    /// `name` is for providers that let the application choose it.
+    pub(super) fn open(
+        completions: Arc<Completions>,
+        name: Option<&CStr>,
+        mut memory: Memory,
+    ) -> Result<Self, RawError> {
+        let domain = completions.domain.object.as_ptr();
+        let fabric = &completions.domain.fabric;
+        let info = fabric.info.as_ptr();
+        let needs_events = fabric.info.known().rdm.needs_event_queue;
+        let events = needs_events.then(|| EventQueue::open(fabric)).transpose()?;
+        let mut attributes = fi_av_attr { type_: FI_AV_TABLE, ..Default::default() };
+        // SAFETY: the domain is open, and the attributes are valid for the call.
+        let addresses = unsafe {
+            Object::open(Call::AvOpen, |out| {
+                fi_av_open(domain, &mut attributes, out, ptr::null_mut())
+            })
+        }?;
+        // SAFETY: the domain is open, and was made from this offer, which outlives the endpoint.
+        let endpoint = process::keeping_handlers(|| unsafe {
+            Object::open(Call::Endpoint, |out| fi_endpoint(domain, info, out, ptr::null_mut()))
+        })?;
+        let base = memory.as_mut_ptr().expose_provenance();
+        let parts = Parts { regions: Mutex::default(), addresses, events, completions, memory };
+        let endpoint =
+            Self { endpoint: ManuallyDrop::new(endpoint), parts: ManuallyDrop::new(parts), base };
+        endpoint.enable(name).map(|()| endpoint)
+    }
+
+    fn enable(&self, name: Option<&CStr>) -> Result<(), RawError> {
+        // SAFETY: the endpoint is open, what it is bound to closes after it, and the provider
+        // copies the name.
+        unsafe {
+            if let Some(name) = name.map(CStr::to_bytes_with_nul) {
+                guarded(Call::SetName, || {
+                    fi_setname(self.as_ptr(), name.as_ptr().cast_mut().cast(), name.len())
+                })?;
+            }
+            self.endpoint.bind(&self.parts.addresses, 0)?;
+            self.endpoint.bind(&self.parts.completions.object, FI_SEND | FI_RECV)?;
+            if let Some(events) = &self.parts.events {
+                self.endpoint.bind(&events.object, 0)?;
+            }
+            self.endpoint.enable()
+        }
+    }
+
+    #[inline]
+    pub(super) fn as_ptr(&self) -> *mut fid_ep {
+        self.endpoint.as_ptr()
+    }
+
+    #[inline]
+    pub(crate) fn completions(&self) -> &Completions {
+        &self.parts.completions
+    }
+
+    fn info(&self) -> &Info {
+        &self.parts.completions.domain.fabric.info
+    }
+
+    /// Takes out the errors that belong to no operation. They name no peer either.
+    pub(crate) fn log_errors(&self) {
+        let Some(events) = &self.parts.events else { return };
+        while let Ok(Some(event)) = events.read() {
+            if let RawEvent::Error(_, raw, _) = event {
+                tracing::warn!(%raw, "the endpoint reported an error");
+            }
+        }
+    }
+
+    /// What peers put into their address vectors.
+    pub(crate) fn name(&self) -> Result<Vec<u8>, RawError> {
+        let (mut name, mut len) = (vec![0u8; MAX_NAME], MAX_NAME);
+        // SAFETY: the endpoint is open, and writes at most `len` bytes.
+        guarded(Call::GetName, || unsafe {
+            fi_getname(self.as_ptr(), name.as_mut_ptr().cast(), &mut len)
+        })?;
+        name.truncate(len);
+        Ok(name)
+    }
+
+    pub(crate) fn insert(&self, name: &[u8]) -> Result<Destination, RawError> {
+        // tcp and rxm take an address's length from its family, and keep that for all later ones.
+        if self.info().uses_ip() && name.get(..2) != self.name()?.get(..2) {
+            return Err(RawError::of_call(Call::AvInsert, errno::EAFNOSUPPORT));
+        }
+        // The call takes no length, so the name gets room for any, and a zero after it.
+        let mut padded = [0u64; MAX_NAME / 8 + 1];
+        let (mut address, mut inserted) = (FI_ADDR_UNSPEC, 0);
+        // SAFETY: the copy fits, the vector is open, and both pointers are valid for the call.
+        guarded(Call::AvInsert, || unsafe {
+            let padded = padded.as_mut_ptr().cast::<u8>();
+            padded.copy_from(name.as_ptr(), name.len().min(MAX_NAME));
+            let vector = self.parts.addresses.as_ptr();
+            inserted = fi_av_insert(vector, padded.cast(), 1, &mut address, 0, ptr::null_mut());
+            inserted
+        })?;
+        if inserted != 1 || address == FI_ADDR_UNSPEC {
+            return Err(RawError::of_call(Call::AvInsert, errno::EADDRNOTAVAIL));
+        }
+        Ok(Destination(address))
+    }
+
+    /// No send to it may be in flight.
+    pub(crate) fn remove(&self, mut destination: Destination) -> Result<(), RawError> {
+        // SAFETY: the vector is open, and the entry is used up here.
+        guarded(Call::AvRemove, || unsafe {
+            fi_av_remove(self.parts.addresses.as_ptr(), &mut destination.0, 1, 0)
+        })
+    }
+
+    /// Gets part of the memory ready for sends and receives, and returns its descriptor.
+    pub(super) fn prepare(&self, range: Range<usize>) -> Result<usize, RawError> {
+        assert!(range.start < range.end && range.end <= self.parts.memory.size());
+        let domain = &self.parts.completions.domain;
+        if !self.info().needs_local_regions() && !self.info().known().rdm.registers_frames {
+            return Ok(0);
+        }
+        let mut regions = lock(&self.parts.regions);
+        let start = ptr::with_exposed_provenance_mut(self.base + range.start);
+        let (memory, key) = (Segment::new(start, range.len(), 0), regions.len() as u64 + 1);
+        // SAFETY: the memory outlives the region, which has no remote right. A region that is bound
+        // to the endpoint closes before it.
+        let region = unsafe {
+            let region = MemoryRegion::register(domain, memory, Access::LOCAL, key)?;
+            if domain.fabric.info.binds_regions() {
+                region.object.bind(&*self.endpoint, 0)?;
+                region.object.enable()?;
+            }
+            region
+        };
+        let descriptor = region.descriptor();
+        regions.push(region);
+        Ok(descriptor)
+    }
+}
+
+impl Drop for RdmEndpoint {
+    fn drop(&mut self) {
+        if self.info().binds_regions() {
+            lock(&self.parts.regions).clear();
+        }
+        // SAFETY: neither field is used again.
+        unsafe {
+            match ManuallyDrop::take(&mut self.endpoint).close() {
+                Ok(()) => ManuallyDrop::drop(&mut self.parts),
+                Err(raw) => tracing::warn!(%raw, "cannot close an endpoint; leaking its frames"),
+            }
+        }
+    }
+}

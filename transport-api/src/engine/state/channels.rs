@@ -1,0 +1,145 @@
+//! All channels of a transport, by the index in their ids.
+
+use std::net::SocketAddr;
+use std::ops::{Index, IndexMut};
+
+use slab::Slab;
+
+use super::channel::{ChannelState, Phase};
+use crate::error::cause;
+use crate::provider::OpId;
+use crate::{Counters, Error, HandleId, Step};
+
+#[derive(Default)]
+pub(crate) struct Channels {
+    all: Slab<ChannelState>,
+    /// Those whose endpoint is stopped, and whose buffers the next poll gives back.
+    reaping: Vec<usize>,
+    /// Of the channels that were freed.
+    past_traffic: Counters,
+    last_serial: u32,
+    last_fence: u64,
+    is_shut_down: bool,
+}
+
+impl Channels {
+    /// Acceptors take their ids here too, so that no two handles have the same.
+    pub(crate) fn new_id(&mut self, index: usize) -> HandleId {
+        self.last_serial = self.last_serial.wrapping_add(1);
+        HandleId::new(index as u32, self.last_serial)
+    }
+
+    pub(crate) fn new_fence(&mut self) -> u64 {
+        self.last_fence += 1;
+        self.last_fence
+    }
+
+    /// Makes a channel that is `Opening`, unless there are `most` already.
+    pub(crate) fn add(
+        &mut self,
+        context: u64,
+        peer: Option<SocketAddr>,
+        most: usize,
+        step: Step,
+    ) -> Result<HandleId, Error> {
+        if self.is_shut_down {
+            return Err(cause::TRANSPORT_CLOSED.at(step));
+        }
+        if self.all.len() >= most {
+            return Err(cause::TOO_MANY_CHANNELS.at(step).sizes(most, 0));
+        }
+        let id = self.new_id(self.all.vacant_key());
+        self.all.insert(ChannelState::new(id, context, peer));
+        Ok(id)
+    }
+
+    pub(crate) fn free(&mut self, index: usize) {
+        self.past_traffic += self.all.remove(index).counters;
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.all.len()
+    }
+
+    #[inline(always)]
+    pub(crate) fn get_mut(&mut self, index: usize) -> Option<&mut ChannelState> {
+        self.all.get_mut(index)
+    }
+
+    /// The index of a channel, unless it was freed.
+    pub(crate) fn find(&self, id: HandleId) -> Option<usize> {
+        self.all.get(id.index()).filter(|channel| channel.id == id).map(|_| id.index())
+    }
+
+    /// The index of an operation's channel, unless the entry outlived it.
+    #[inline]
+    pub(crate) fn owner_of(&self, op: OpId) -> Option<usize> {
+        let index = op.channel_index();
+        self.all.get(index).filter(|channel| op.belongs_to(channel.id)).map(|_| index)
+    }
+
+    pub(crate) fn indices(&self, wanted: impl Fn(&ChannelState) -> bool) -> Vec<usize> {
+        self.all.iter().filter(|(_, channel)| wanted(channel)).map(|(index, _)| index).collect()
+    }
+
+    pub(crate) fn begin_reaping(&mut self, index: usize) {
+        self.all[index].phase = Phase::Reaping;
+        self.reaping.push(index);
+    }
+
+    pub(crate) fn has_reaping(&self) -> bool {
+        !self.reaping.is_empty()
+    }
+
+    pub(crate) fn take_reaping(&mut self) -> Vec<usize> {
+        std::mem::take(&mut self.reaping)
+    }
+
+    /// The latest fence that every endpoint has completed, if it wanted it.
+    pub(crate) fn fenced(&self) -> u64 {
+        let unfenced =
+            self.all.iter().filter_map(|(_, ChannelState { has_endpoint, fences, .. })| {
+                (*has_endpoint && fences.wanted > fences.done).then_some(fences.done)
+            });
+        unfenced.min().unwrap_or(u64::MAX)
+    }
+
+    /// How many have yet to emit `Closed`, and the traffic of all that there ever were.
+    pub(crate) fn totals(&self) -> (u64, Counters) {
+        let mut traffic = self.past_traffic;
+        self.all.iter().for_each(|(_, channel)| traffic += channel.counters());
+        (
+            self.all.iter().filter(|(_, channel)| channel.phase != Phase::Closed).count() as u64,
+            traffic,
+        )
+    }
+
+    pub(crate) fn refuse_new(&mut self) {
+        self.is_shut_down = true;
+    }
+
+    /// Whether no endpoint is open, and none can be made.
+    pub(crate) fn are_closed_for_good(&self) -> bool {
+        self.is_shut_down && self.all.iter().all(|(_, channel)| !channel.has_endpoint)
+    }
+
+    pub(crate) fn leak_operations(&mut self) {
+        self.all.iter_mut().for_each(|(_, channel)| channel.leak_operations());
+    }
+}
+
+impl Index<usize> for Channels {
+    type Output = ChannelState;
+
+    #[inline(always)]
+    fn index(&self, index: usize) -> &ChannelState {
+        &self.all[index]
+    }
+}
+
+impl IndexMut<usize> for Channels {
+    #[inline(always)]
+    fn index_mut(&mut self, index: usize) -> &mut ChannelState {
+        &mut self.all[index]
+    }
+}

@@ -1,0 +1,189 @@
+//! When to read the event queue and the clock, when work is deferred, and how to sleep.
+
+use std::rc::Rc;
+use std::task::Waker;
+use std::time::Duration;
+
+use crate::Time;
+use crate::provider::{Armed, Sleep, Sleeper};
+
+/// Empty polls between two reads of the event queue, which on tcp is a system call. It is also
+/// read at each tick of the coarse clock, and after each sleep.
+const IDLE_POLLS_PER_CONTROL: i32 = 128;
+/// How far the coarse clock may lag.
+const COARSE_LAG: Duration = Duration::from_millis(10);
+/// Fruitless tries to sleep, in a row, after which the provider's signal is no longer believed.
+const MOST_FRUITLESS_TRIES: u32 = 16;
+const SHORTEST_BACK_OFF: Duration = Duration::from_micros(50);
+const LONGEST_BACK_OFF: Duration = Duration::from_millis(10);
+
+pub(crate) struct Scheduler {
+    sleeper: Rc<dyn Sleeper>,
+    waker: Waker,
+    /// The caller was told that it may sleep, and has not polled since.
+    armed: bool,
+    /// Work waits for the end of the next poll.
+    deferred: bool,
+    fruitless_tries: u32,
+    fruitless_since: Time,
+    /// Empty polls until the event queue is read.
+    countdown: i32,
+    last_control: Time,
+    /// The coarse time from which `service` is due.
+    next_service: Time,
+    sleeps: u64,
+    back_offs: u64,
+}
+
+impl Scheduler {
+    pub(crate) fn new(sleeper: Rc<dyn Sleeper>) -> Self {
+        Self {
+            waker: sleeper.waker(),
+            sleeper,
+            armed: false,
+            deferred: false,
+            fruitless_tries: 0,
+            fruitless_since: Time::ZERO,
+            countdown: 0,
+            last_control: Time::ZERO,
+            next_service: Time::ZERO,
+            sleeps: 0,
+            back_offs: 0,
+        }
+    }
+
+    pub(crate) fn now(&self) -> Time {
+        self.sleeper.now()
+    }
+
+    pub(crate) fn waker(&self) -> &Waker {
+        &self.waker
+    }
+
+    /// How often it has slept, and how many of those sleeps were back-offs.
+    pub(crate) fn sleeps(&self) -> (u64, u64) {
+        (self.sleeps, self.back_offs)
+    }
+
+    #[inline]
+    pub(crate) fn defer_if(&mut self, has_work: bool) {
+        if has_work {
+            self.deferred = true;
+        }
+    }
+
+    pub(crate) fn defer(&mut self) {
+        self.deferred = true;
+    }
+
+    #[inline]
+    pub(crate) fn has_deferred(&self) -> bool {
+        self.deferred
+    }
+
+    pub(crate) fn clear_deferred(&mut self) {
+        self.deferred = false;
+    }
+
+    #[inline]
+    pub(crate) fn begin_poll(&mut self) {
+        self.armed = false;
+    }
+
+    #[inline]
+    pub(crate) fn found_work(&mut self) {
+        self.fruitless_tries = 0;
+    }
+
+    #[inline]
+    pub(crate) fn count_empty_poll(&mut self) {
+        self.countdown -= 1;
+        if self.countdown <= 0 {
+            self.read_control_soon();
+        }
+    }
+
+    #[inline]
+    pub(crate) fn service_is_due(&self, tick: Time) -> bool {
+        tick >= self.next_service
+    }
+
+    pub(crate) fn take_control_turn(&mut self, tick: Time) -> bool {
+        let due = self.countdown <= 0 || tick != self.last_control;
+        if due {
+            (self.countdown, self.last_control) = (IDLE_POLLS_PER_CONTROL, tick);
+        }
+        due
+    }
+
+    #[inline]
+    pub(crate) fn read_control_soon(&mut self) {
+        (self.countdown, self.next_service) = (0, Time::ZERO);
+    }
+
+    pub(crate) fn schedule(&mut self, tick: Time, next_timer: Time) {
+        self.next_service =
+            if self.countdown > 0 { tick + Duration::from_nanos(1) } else { Time::ZERO };
+        self.expect_timer(next_timer);
+    }
+
+    pub(crate) fn expect_timer(&mut self, due: Time) {
+        self.next_service = self.next_service.min(due - COARSE_LAG);
+    }
+
+    /// Follows every call that gives the next poll something to do.
+    #[inline]
+    pub(crate) fn wake_if_armed(&mut self) {
+        self.fruitless_tries = 0;
+        if self.armed {
+            self.wake();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn wake(&mut self) {
+        self.armed = false;
+        self.waker.wake_by_ref();
+    }
+
+    /// Returns whether the caller may sleep. `will_signal` says that the provider has nothing now,
+    /// and signals when it has.
+    pub(crate) fn arm(&mut self, now: Time, until: Time, will_signal: bool) -> bool {
+        let exhausted = self.fruitless_tries >= MOST_FRUITLESS_TRIES;
+        let quiet = will_signal && !(exhausted && self.sleeper.is_signalled());
+        self.armed = if exhausted && !quiet {
+            self.back_off(now, until)
+        } else {
+            self.sleep(now, until, quiet)
+        };
+        self.sleeps += u64::from(self.armed);
+        self.armed
+    }
+
+    fn sleep(&mut self, now: Time, until: Time, quiet: bool) -> bool {
+        let armed = if quiet { self.sleeper.arm(Sleep::until(until)) } else { Armed::Signalled };
+        match armed {
+            Armed::Yes => self.fruitless_tries = 0,
+            Armed::Woken => {}
+            Armed::Signalled => {
+                self.fruitless_tries += 1;
+                self.fruitless_since = now;
+            }
+        }
+        armed == Armed::Yes
+    }
+
+    /// The provider has no signal, or one that stands although there is nothing to do: tcp 1.17
+    /// has that while a message waits for a receive. Pauses grow with the time since work.
+    fn back_off(&mut self, now: Time, until: Time) -> bool {
+        let pause = ((now - self.fruitless_since) / 4).clamp(SHORTEST_BACK_OFF, LONGEST_BACK_OFF);
+        let armed = self.sleeper.arm(Sleep { until, back_off: Some(now + pause) });
+        match armed {
+            Armed::Yes => self.back_offs += 1,
+            Armed::Woken => {}
+            Armed::Signalled => self.fruitless_tries = 0,
+        }
+        armed == Armed::Yes
+    }
+}
