@@ -13,10 +13,10 @@ use crate::{Buffer, Completion, Error, Event, EventKind, HandleId, Request, Time
 /// The token of an operation that no future waits for.
 pub(super) const NO_TOKEN: u64 = 0;
 /// The upper half of every operation's number, so that a user's own context is not taken for one.
-const TICKET_MARK: u64 = 0xe7fa_b71c << 32;
+const TOKEN_MARK: u64 = 0xe7fa_b71c << 32;
 
 fn op_key(number: u64) -> usize {
-    (number ^ TICKET_MARK) as usize
+    (number ^ TOKEN_MARK) as usize
 }
 
 /// The tasks that wait for one thing.
@@ -138,12 +138,18 @@ impl<T: Transport> Dispatcher<T> {
         }
         let (mut woken, mut state) = (self.woken.take(), self.state.borrow_mut());
         // Popping is cheaper than draining.
-        events.reverse();
+        if events.len() > 1 {
+            std::hint::cold_path();
+            events.reverse();
+        }
         while let Some(event) = events.pop() {
             state.dispatch(event, &mut woken);
         }
         drop((events, state));
-        woken.reverse();
+        if woken.len() > 1 {
+            std::hint::cold_path();
+            woken.reverse();
+        }
         while let Some(waker) = woken.pop() {
             waker.wake();
         }
@@ -243,7 +249,7 @@ impl State {
     /// Reserves a slot for one event, and returns the token that leads to it.
     #[inline]
     pub(super) fn new_op(&mut self) -> u64 {
-        self.ops.insert(OpSlot::Waiting(None)) as u64 | TICKET_MARK
+        self.ops.insert(OpSlot::Waiting(None)) as u64 | TOKEN_MARK
     }
 
     /// Takes the event, which frees the slot.

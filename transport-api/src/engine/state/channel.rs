@@ -7,15 +7,16 @@ use super::op_queue::OpQueue;
 use crate::error::cause;
 use crate::{Address, Counters, Error, HandleId, Queue, SharedMemory, Step, Time, TimerId};
 
+/// In this order, the checks of the data path each take one comparison.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Phase {
     /// Resolving, connecting, pausing between attempts, or accepting.
     Opening,
     Open,
-    /// Waiting for the fence that confirms delivery.
-    Closing,
     /// The peer is gone, and the provider may still hold messages from it.
     Draining,
+    /// Waiting for the fence that confirms delivery.
+    Closing,
     /// The endpoint is disconnected or closed; the buffers have yet to go back.
     Reaping,
     Closed,
