@@ -223,6 +223,119 @@ fn silence_fails_a_link_within_its_liveness_time_and_a_new_link_works() {
     }
 }
 
+#[test]
+fn a_tag_reaches_the_peer_and_a_batch_has_none() {
+    let mut pair = Pair::open("sim", &options());
+    pair.a.link().push(b"batched").unwrap();
+    let buffer = pair.a.transport.pool(1, 1).unwrap().take().unwrap();
+    pair.a.link().send(buffer, 7).unwrap();
+    pair.run(micros(100));
+    assert_eq!(pair.b.inbox.iter().map(Delivery::tag).collect::<Vec<_>>(), [None, Some(7)]);
+}
+
+#[test]
+fn credit_returns_in_bunches_or_when_it_has_run_out_and_waits_for_no_heartbeat() {
+    for (sent, dropped, credit) in [(8, 2, 4), (8, 3, 7), (12, 1, 1), (12, 0, 0)] {
+        let mut pair = Pair::open("sim", &options().credits(12));
+        // Just after a heartbeat, so that none comes during the test.
+        pair.b.link().announce();
+        for _ in 0..sent {
+            pair.a.link().push(b"x").and_then(|()| pair.a.link().flush()).unwrap();
+            pair.run(micros(20));
+        }
+        pair.run(micros(100));
+        pair.b.inbox.drain(..dropped);
+        let frames = pair.b.link().channel().counters().messages_sent;
+        pair.run(micros(100));
+        let updates = pair.b.link().channel().counters().messages_sent - frames;
+        assert_eq!((pair.a.link().credit(), updates), (credit, (credit > 12 - sent).into()));
+    }
+}
+
+#[test]
+fn advance_names_the_time_of_the_next_heartbeat() {
+    let mut pair = Pair::open("sim", &options());
+    let now = pair.simulation.now();
+    pair.a.link().announce();
+    assert_eq!(pair.a.link().advance(now) - now, millis(1));
+    assert_eq!(pair.a.link().advance(now + micros(300)) - now, millis(1));
+    // That frame's completion is not handled, so the next heartbeat is overdue, and waits.
+    assert_eq!(pair.a.link().advance(now + millis(1)) - now, millis(2));
+    assert_eq!(pair.a.link().advance(now + micros(1500)) - now, micros(2500));
+    pair.a.link = None;
+    pair.run(millis(1));
+    let now = pair.simulation.now();
+    assert_eq!(pair.b.link().advance(now), Time::NEVER);
+}
+
+#[test]
+fn an_end_that_was_paused_gives_its_peer_a_quarter_of_the_liveness_time_once() {
+    let failure_after = |turns: &[u64]| {
+        let mut pair = Pair::open("sim", &options());
+        pair.b.link().announce();
+        pair.run(micros(40));
+        let start = pair.simulation.now();
+        turns.iter().copied().find(|turn| {
+            pair.a.link().advance(start + micros(*turn));
+            pair.a.state() != LinkState::Open
+        })
+    };
+    assert_eq!(failure_after(&[1500, 3000, 3900, 4100]), Some(4100));
+    assert_eq!(failure_after(&[10_000, 10_900, 11_000]), Some(11_000));
+    assert_eq!(failure_after(&[10_000, 20_000]), Some(20_000));
+    assert_eq!(failure_after(&[1000, 2500, 6000, 6900, 7000]), Some(7000));
+}
+
+#[test]
+fn a_link_that_is_opening_stalls_its_sender_unless_it_was_told_to_finish() {
+    let mut pair = Pair::listening("sim", &options());
+    pair.a.dial(&pair.address);
+    assert_eq!(pair.a.link().push(b"x"), Err(SendError::Stalled));
+    pair.a.link().finish();
+    assert_eq!(pair.a.link().push(b"x"), Err(SendError::Ended));
+}
+
+#[test]
+fn a_peer_that_leaves_between_its_finish_and_its_confirmation_has_not_finished() {
+    let mut pair = Pair::open("sim", &options());
+    pair.a.link().finish();
+    pair.a.turn();
+    pair.simulation.run_for(micros(50));
+    pair.b.turn();
+    assert_eq!(pair.b.state(), LinkState::Finishing);
+    pair.a.link = None;
+    pair.run(millis(1));
+    assert!(matches!(pair.b.state(), LinkState::Failed(_)), "{:?}", pair.b.state());
+}
+
+#[test]
+fn a_full_send_queue_is_a_stall() {
+    let mut pair = Pair::listening("sim", &options());
+    let shallow = evfab_api::TransportOptions::new().send_depth(1);
+    pair.a = End::new(pair.simulation.node("a").unwrap().open_with(&shallow), &options());
+    pair.a.dial(&pair.address);
+    pair.run(micros(500));
+    let mut send = || pair.a.link().push(b"x").and_then(|()| pair.a.link().flush());
+    assert_eq!([send(), send()], [Ok(()), Err(SendError::Stalled)]);
+}
+
+#[test]
+fn memory_is_whole_cache_lines_and_stays_within_the_transports_limits() {
+    let bare = options().credits(1).batch_buffers(0);
+    let bytes = [1, 64, 65].map(|size| LinkMemory::bytes_needed(&bare.message_size(size)));
+    assert_eq!(bytes, [128, 128, 192].map(|frame| 3 * frame + 5 * 64));
+
+    let small = evfab_api::TransportOptions::new().in_flight(12);
+    let transport = Simulation::new(1).add_node("a").open_with(&small);
+    let fits = |options: LinkOptions, links| LinkMemory::many(&transport, &options, links).is_ok();
+    assert_eq!([2, 3, 4].map(|links| fits(bare, links)), [true, false, false]);
+    let longest = transport.info().limits.message_size - 64;
+    assert_eq!(
+        [0, 1, 2].map(|over| fits(bare.message_size(longest + over), 0)),
+        [true, false, false]
+    );
+}
+
 fn frame(version: u8, kind: u8, sequence: u32, payload: &[u8]) -> Vec<u8> {
     let mut frame = [&b"evLK"[..], &[version, kind, 0, 0]].concat();
     frame.put_u32_le(payload.len() as u32);
