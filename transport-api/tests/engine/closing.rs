@@ -141,3 +141,30 @@ fn a_dropped_transport_closes_its_listeners_and_regions_before_their_handles_go(
     drop(engine);
     assert_eq!(script.calls.take(), [Call::CloseListener, Call::Deregister]);
 }
+
+#[test]
+fn buffers_leak_if_a_panic_leaves_their_endpoint_open() {
+    let rig = Rig::new(Quirks::empty());
+    let channel = rig.channel();
+    channel.receive(rig.message(0), 0).unwrap();
+    rig.script.panics_at_close.set(true);
+    let Rig { engine, script, pool } = rig;
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| drop(engine))).unwrap_err();
+    script.panics_at_close.set(false);
+    drop(channel);
+    assert_eq!(pool.available(), pool.count() - 1);
+}
+
+#[test]
+fn a_lost_address_is_blamed_only_for_what_it_can_cause() {
+    const FI_ETRUNC: i32 = 265;
+    for (err, kind) in
+        [(ECONNRESET, ErrorKind::AddressNotAvailable), (FI_ETRUNC, ErrorKind::Truncated)]
+    {
+        let rig = Rig::new(Quirks::empty());
+        let channel = rig.channel();
+        channel.receive(rig.message(0), 0).unwrap();
+        rig.script.has_lost_its_address.set(true);
+        assert_eq!(failure(&rig.complete(rig.op(), Err(err))).0, kind);
+    }
+}

@@ -77,6 +77,20 @@ fn room_is_announced_only_once_there_is_some() {
 }
 
 #[test]
+fn shared_room_that_one_channel_leaves_unused_goes_to_the_next() {
+    let rig = Rig::with(Quirks::empty(), |limits| limits.in_flight = 8);
+    let [busy, first, second] = [(); 3].map(|()| rig.channel());
+    let sends = [(); 4].map(|()| busy.send(rig.message(SIZE), 0).map(|()| rig.op()).unwrap());
+    assert!(
+        [first.send(rig.message(SIZE), 0), second.send(rig.message(SIZE), 0)]
+            .iter()
+            .all(Result::is_err)
+    );
+    assert!(matches!(rig.complete(sends[0], Ok(0))[..], [EventKind::Sent(_), EventKind::Room(_)]));
+    assert!(matches!(rig.events()[..], [EventKind::Room(_)]) && rig.events().is_empty());
+}
+
+#[test]
 fn a_provider_that_is_often_busy_but_makes_progress_fails_no_channel() {
     let rig = Rig::new(Quirks::empty());
     let channel = rig.channel();

@@ -3,7 +3,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -49,6 +49,8 @@ pub struct Script {
     pub sleeps: RefCell<Vec<Sleep>>,
     pub wakes: Arc<Wakes>,
     pub gives_all_at_once: Cell<bool>,
+    pub has_lost_its_address: Cell<bool>,
+    pub panics_at_close: Cell<bool>,
     pub is_busy: Cell<bool>,
     pub has_standing_signal: Cell<bool>,
     pub refuses_to_close: Cell<bool>,
@@ -131,6 +133,14 @@ unsafe impl Provider for Scripted {
         self.script.coarse_now.get()
     }
 
+    fn source_for(&self, _: SocketAddr) -> Option<IpAddr> {
+        Some(self.info().local_ip)
+    }
+
+    fn has_address(&self, _: IpAddr) -> bool {
+        !self.script.has_lost_its_address.get()
+    }
+
     fn was_used(&self) -> bool {
         false
     }
@@ -170,6 +180,7 @@ unsafe impl Provider for Scripted {
     }
 
     fn close_endpoint(&mut self, _: HandleId) -> Outcome {
+        assert!(!self.script.panics_at_close.get(), "a planted panic");
         if self.script.refuses_to_close.get() { Err(RawError::new(16, 0)) } else { Ok(()) }
     }
 
