@@ -86,8 +86,8 @@ fn shared_room_that_one_channel_leaves_unused_goes_to_the_next() {
             .iter()
             .all(Result::is_err)
     );
-    assert!(matches!(rig.complete(sends[0], Ok(0))[..], [EventKind::Sent(_), EventKind::Room(_)]));
-    assert!(matches!(rig.events()[..], [EventKind::Room(_)]) && rig.events().is_empty());
+    let events = rig.complete(sends[0], Ok(0));
+    assert!(matches!(events[..], [EventKind::Sent(_), EventKind::Room(_), EventKind::Room(_)]));
 }
 
 #[test]
