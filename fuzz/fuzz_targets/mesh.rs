@@ -25,7 +25,10 @@ fn frame(number: usize, kind: u8, rest: &[u8]) -> Vec<u8> {
     if kind < 8 { frame } else { rest[..rest.len().min(512)].to_vec() }
 }
 
-libfuzzer_sys::fuzz_target!(|input: (Option<Vec<u8>>, Vec<(u8, Vec<u8>)>)| {
+/// The connect data, if not the right one, and then the kind and the rest of each frame.
+type Input = (Option<Vec<u8>>, Vec<(u8, Vec<u8>)>);
+
+libfuzzer_sys::fuzz_target!(|input: Input| {
     let simulation = Simulation::new(0);
     let hosts = ["mesh", "peer"].map(|name| simulation.add_node(name));
     let ([transport, peer], addresses) =

@@ -1,4 +1,4 @@
-//! What travels over the fabric. Its version is that of the [greetings](super::greeting).
+//! What travels over the fabric. Its version is that of the [greetings](super::control_message).
 //!
 //! A frame is a header and a body. Numbers are little-endian.
 

@@ -19,12 +19,12 @@ use evfab_api::provider::{ControlEvent, errno};
 use evfab_api::{HandleId, RawError};
 
 use super::Connectionless;
+use super::channels::{RdmChannel, Stage};
+use super::control_message::{Card, ControlMessage, Garbled, VERSION};
+use super::control_sockets::{HangUp, Purpose, socket_error};
+use super::endpoints::Assignment;
 use super::flow::Flow;
 use super::frame::Mark;
-use super::greeting::{Card, Garbled, Greeting, VERSION};
-use super::lines::{HangUp, Purpose, socket_error};
-use super::links::{RdmChannel, Stage};
-use super::ports::Seat;
 use super::pull::Lease;
 use crate::os::random;
 
@@ -83,8 +83,8 @@ impl Connectionless {
         self.check_free(channel).inspect_err(|_| self.reject_request(request, &[]))?;
         let line = self.take_request(request)?;
         self.add_link(channel, line, Stage::Accepted);
-        let said = self.take_seat(channel.index(), line).and_then(|card| {
-            self.lines.open[line].say(&Greeting::Accept { card, data: data.to_vec() })
+        let said = self.assign_endpoint(channel.index(), line).and_then(|card| {
+            self.lines.open[line].say(&ControlMessage::Accept { card, data: data.to_vec() })
         });
         said.inspect_err(|_| self.close_link(channel))
     }
@@ -93,10 +93,10 @@ impl Connectionless {
         self.links.get(index).expect("a channel's line goes before its link")
     }
 
-    fn take_seat(&mut self, index: usize, line: usize) -> Result<Card, RawError> {
+    fn assign_endpoint(&mut self, index: usize, line: usize) -> Result<Card, RawError> {
         let local = self.lines.open[line].stream.local_addr();
         let (seat, name) =
-            self.ports.take_seat(local.map_err(|error| socket_error(&error))?.ip())?;
+            self.ports.assign_endpoint(local.map_err(|error| socket_error(&error))?.ip())?;
         let link = self.link(index);
         link.seat = Some(seat);
         Ok(Card { mark: link.mark, name })
@@ -115,7 +115,7 @@ impl Connectionless {
         let link = self.link(index);
         let (line, can_pull) = (link.line, link.flow.source.is_some());
         // If this fails, the line's end follows.
-        let _ = line.map(|line| self.lines.open[line].say(&Greeting::Ready { can_pull }));
+        let _ = line.map(|line| self.lines.open[line].say(&ControlMessage::Ready { can_pull }));
         self.announce(index, Vec::new());
     }
 
@@ -137,7 +137,7 @@ impl Connectionless {
                 }
             }
             Purpose::Parting(_) => match line.hear() {
-                Ok(None | Some(Greeting::Ready { .. })) => {}
+                Ok(None | Some(ControlMessage::Ready { .. })) => {}
                 heard => {
                     if let Purpose::Parting(seat) = self.lines.hang_up(key) {
                         self.leave(seat);
@@ -150,7 +150,8 @@ impl Connectionless {
 
     fn hear_peer(&mut self, index: usize, line: usize) -> Result<(), RawError> {
         if let Stage::Dialling(data) = &self.link(index).stage {
-            let request = Greeting::Request { data: data.clone(), fabric: self.fabric.clone() };
+            let request =
+                ControlMessage::Request { data: data.clone(), fabric: self.fabric.clone() };
             if self.lines.is_up(line).map_err(|error| socket_error(&error))? {
                 self.link(index).stage = Stage::Requested;
                 self.lines.open[line].say(&request)?;
@@ -167,27 +168,34 @@ impl Connectionless {
         Ok(())
     }
 
-    fn on_greeting(&mut self, index: usize, line: usize, heard: Greeting) -> Result<(), RawError> {
+    fn on_greeting(
+        &mut self,
+        index: usize,
+        line: usize,
+        heard: ControlMessage,
+    ) -> Result<(), RawError> {
         let link = self.link(index);
         match (&mut link.stage, heard) {
-            (_, Greeting::Bye { consumed, refused }) => self.on_bye(index, line, consumed, refused),
-            (Stage::Requested, Greeting::Gone) => return Err(REFUSED),
-            (Stage::Requested, Greeting::Mismatch { fabric }) => {
+            (_, ControlMessage::Bye { consumed, refused }) => {
+                self.on_bye(index, line, consumed, refused)
+            }
+            (Stage::Requested, ControlMessage::Gone) => return Err(REFUSED),
+            (Stage::Requested, ControlMessage::Mismatch { fabric }) => {
                 tracing::warn!(theirs = ?fabric, ours = self.fabric, "the peer runs on another fabric");
                 return Err(MISMATCH);
             }
-            (Stage::Requested, Greeting::Reject { data }) => {
+            (Stage::Requested, ControlMessage::Reject { data }) => {
                 self.links.end(index, Some(REJECTED), data);
             }
-            (Stage::Requested, Greeting::Accept { card: theirs, data }) => {
-                let card = self.take_seat(index, line)?;
+            (Stage::Requested, ControlMessage::Accept { card: theirs, data }) => {
+                let card = self.assign_endpoint(index, line)?;
                 self.join(index, &theirs, Stage::Joined(data))?;
-                self.lines.open[line].say(&Greeting::Join { card })?;
+                self.lines.open[line].say(&ControlMessage::Join { card })?;
             }
-            (Stage::Accepted, Greeting::Join { card }) => {
+            (Stage::Accepted, ControlMessage::Join { card }) => {
                 self.join(index, &card, Stage::Probing)?
             }
-            (Stage::Joined(data), Greeting::Ready { can_pull }) => {
+            (Stage::Joined(data), ControlMessage::Ready { can_pull }) => {
                 let data = std::mem::take(data);
                 link.flow.lends = can_pull && link.flow.lease.is_some();
                 self.announce(index, data);
@@ -203,7 +211,7 @@ impl Connectionless {
         self.lines.hang_up(line);
         let link = self.link(index);
         link.line = None;
-        link.seat.as_ref().map(Seat::port).into_iter().for_each(|port| self.drain(port));
+        link.seat.as_ref().map(Assignment::port).into_iter().for_each(|port| self.drain(port));
     }
 
     fn on_bye(&mut self, index: usize, line: usize, consumed: u64, refused: Option<u64>) {
@@ -236,7 +244,7 @@ impl Connectionless {
         }
     }
 
-    fn leave(&mut self, seat: Seat) {
+    fn leave(&mut self, seat: Assignment) {
         self.drain(seat.port());
         self.ports.leave(seat);
     }
@@ -251,7 +259,7 @@ impl Connectionless {
             | ControlEvent::Error { source: id, .. } => *id != link.id,
             _ => true,
         });
-        let bye = Greeting::Bye { consumed: link.flow.consumed(), refused: link.refused };
+        let bye = ControlMessage::Bye { consumed: link.flow.consumed(), refused: link.refused };
         match (link.line, link.seat) {
             (Some(line), Some(seat)) if seat.has_peer() => {
                 let _ = self.lines.open[line].say(&bye);

@@ -9,9 +9,9 @@ use evfab_api::provider::{
 };
 use evfab_api::{Access, Address, Call, HandleId, RawError, SetupError, Step, Time, TransportInfo};
 
+use super::channels::Stage;
 use super::flow::Work;
 use super::frame::Reach;
-use super::links::Stage;
 use super::spans::Spans;
 use super::{Connectionless, pull};
 use crate::os::resolve;

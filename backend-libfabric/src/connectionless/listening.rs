@@ -7,8 +7,8 @@ use evfab_api::provider::{ControlEvent, Dialect, errno};
 use evfab_api::{Address, HandleId, RawError, SetupError, Step, Time};
 
 use super::Connectionless;
-use super::greeting::{Garbled, Greeting, VERSION};
-use super::lines::{HangUp, Purpose, socket_error};
+use super::control_message::{ControlMessage, Garbled, VERSION};
+use super::control_sockets::{HangUp, Purpose, socket_error};
 use crate::os::listening_address;
 
 /// A caller who has not sent a request by then is dropped when the next one calls.
@@ -47,7 +47,7 @@ impl Connectionless {
             _ => true,
         });
         for line in unheard {
-            self.send_away(line, &Greeting::Gone);
+            self.send_away(line, &ControlMessage::Gone);
         }
     }
 
@@ -74,7 +74,7 @@ impl Connectionless {
         }
     }
 
-    fn send_away(&mut self, line: usize, last_word: &Greeting) {
+    fn send_away(&mut self, line: usize, last_word: &ControlMessage) {
         let _ = self.lines.open[line].say(last_word);
         self.lines.hang_up(line);
     }
@@ -84,7 +84,7 @@ impl Connectionless {
         let Purpose::Stranger { listener, .. } = line.purpose else { return };
         match (line.hear(), line.stream.peer_addr()) {
             (Ok(None), _) if !last_chance => return,
-            (Ok(Some(Greeting::Request { fabric, data })), Ok(mut peer))
+            (Ok(Some(ControlMessage::Request { fabric, data })), Ok(mut peer))
                 if fabric == self.fabric =>
             {
                 self.last_request += 1;
@@ -95,7 +95,7 @@ impl Connectionless {
                 let event = ControlEvent::Request { listener, request, peer, data };
                 return self.links.events.push_back(event);
             }
-            (Ok(Some(Greeting::Request { fabric, .. })), Ok(_)) => {
+            (Ok(Some(ControlMessage::Request { fabric, .. })), Ok(_)) => {
                 tracing::warn!(theirs = ?fabric, ours = self.fabric, "a peer runs on another fabric");
             }
             (Err(HangUp::Garbled(Garbled::OtherVersion(theirs))), _) => tracing::warn!(
@@ -107,7 +107,7 @@ impl Connectionless {
                 return;
             }
         }
-        self.send_away(key, &Greeting::Mismatch { fabric: self.fabric.clone() });
+        self.send_away(key, &ControlMessage::Mismatch { fabric: self.fabric.clone() });
     }
 
     /// A caller has nothing to say before its answer, so this is one that gave up.
@@ -120,7 +120,7 @@ impl Connectionless {
 
     pub(super) fn reject_request(&mut self, request: u64, data: &[u8]) {
         if let Some(line) = self.requests.remove(&request) {
-            self.send_away(line, &Greeting::Reject { data: data.to_vec() });
+            self.send_away(line, &ControlMessage::Reject { data: data.to_vec() });
         }
     }
 

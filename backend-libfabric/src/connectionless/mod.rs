@@ -3,16 +3,16 @@
 //! libfabric only carries frames here. A TCP connection for each channel exchanges the fabric's
 //! addresses, and its end signals a dead peer. Order, credits and RMA are our own protocol.
 
+mod channels;
+mod control_message;
+mod control_sockets;
+mod endpoints;
 mod flow;
 mod frame;
-mod greeting;
 mod handshake;
 #[allow(unsafe_code)]
 mod interface;
-mod lines;
-mod links;
 mod listening;
-mod ports;
 mod progress;
 #[allow(unsafe_code)]
 mod pull;
@@ -28,10 +28,10 @@ use std::rc::Rc;
 use evfab_api::provider::{ControlEvent, Dialect, OsSleeper, Sleeper};
 use evfab_api::{Capabilities, RawError, SetupError, Step, Time, TransportInfo};
 
+use self::channels::RdmChannels;
+use self::control_sockets::ControlSockets;
+use self::endpoints::{LocalIps, Plan, Ports, Sender};
 use self::frame::Mark;
-use self::lines::Lines;
-use self::links::RdmChannels;
-use self::ports::{LocalIps, Plan, Ports, Sender};
 use crate::discovery::{is_link_local, open_failed, provider_of};
 use crate::ffi::{Frames, Info};
 use crate::offload::Offload;
@@ -42,7 +42,7 @@ use crate::{Library, Options, TrafficClass};
 pub(crate) struct Connectionless {
     links: RdmChannels,
     ports: Ports,
-    lines: Lines,
+    lines: ControlSockets,
     /// The line of each request that the application has not answered.
     requests: HashMap<u64, usize>,
     last_request: u64,
@@ -138,7 +138,7 @@ impl Connectionless {
             | Capabilities::REJECT_DATA
             | Capabilities::EMPTY_REJECT;
         info.capabilities.set(Capabilities::PROVIDER_WAKES, wakes);
-        info.limits.connect_data = greeting::MAX_DATA;
+        info.limits.connect_data = control_message::MAX_DATA;
         info.limits.channels = Mark::INDICES;
         info.limits.receive_depth = flow::MAX_RECEIVES;
         info.limits.regions = regions::Regions::LIMIT;
@@ -151,7 +151,7 @@ impl Connectionless {
         let fabric = format!("{} {major}.{minor}, frames of {frame_size}", offer.provider());
 
         let sleeper = Rc::new(OsSleeper::new().map_err(|error| os_error(&error))?);
-        let lines = Lines::new().map_err(|error| os_error(&error))?;
+        let lines = ControlSockets::new().map_err(|error| os_error(&error))?;
         watch(&sleeper, lines.fd())?;
         let watching = wakes.then(|| sleeper.clone());
         let sent_size = known.rdm.packet_size.map_or(frame_size, |size| size.min(frame_size));

@@ -6,11 +6,11 @@ use evfab_api::provider::{Batch, ControlEvent, OsSleeper, Polled, errno};
 use evfab_api::{RawError, Time};
 
 use super::Connectionless;
+use super::channels::{RdmChannel, Stage};
+use super::control_sockets::Ready;
+use super::endpoints::Route;
 use super::flow::Halt;
 use super::frame::Kind;
-use super::lines::Ready;
-use super::links::{RdmChannel, Stage};
-use super::ports::Route;
 use super::pull::Lease;
 use crate::process;
 
@@ -169,7 +169,7 @@ impl Connectionless {
             self.lines_read = None;
             match ready {
                 Ready::Listener(key) => self.pick_up(key, now),
-                Ready::Line(key) => self.on_line(key),
+                Ready::ControlSocket(key) => self.on_line(key),
             }
         }
     }

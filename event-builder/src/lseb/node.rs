@@ -12,7 +12,7 @@ use evfab_api::{
 use crate::builder::{Builder, Sources};
 use crate::driver::Alarm;
 use crate::fragment::Layout;
-use crate::readout::{Bounds, LocalShare, Outlet, Readout, Sending};
+use crate::readout::{Bounds, LocalShare, Readout, Sender, Sending};
 use crate::{Config, Drive, Error, FragmentHeader, Progress, Sink, Source, Stats};
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
@@ -302,7 +302,7 @@ struct BareOutlet<'a, C, K> {
     now: Time,
 }
 
-impl<C: Channel, K: Sink> Outlet for BareOutlet<'_, C, K> {
+impl<C: Channel, K: Sink> Sender for BareOutlet<'_, C, K> {
     fn living(&self) -> Vec<usize> {
         (0..self.channels.len()).collect()
     }

@@ -1,15 +1,15 @@
 //! One node of a run: a readout unit and a builder unit on a mesh.
 
-mod course;
-mod outlet;
-mod roster;
+mod lifecycle;
+mod peers;
+mod sender;
 mod status;
 
 use evfab_api::{Event, Time, Transport};
 
-use self::course::Stop;
-use self::outlet::MeshOutlet;
-use self::roster::Roster;
+use self::lifecycle::Stop;
+use self::peers::Peers;
+use self::sender::MeshOutlet;
 use self::status::{PROTOCOL_VERSION, Stage, Status};
 use crate::builder::Builder;
 use crate::driver::Alarm;
@@ -28,7 +28,7 @@ pub struct Node<T: Transport, S, K> {
     config: Config,
     rank: usize,
     mesh: Mesh<T>,
-    roster: Roster,
+    roster: Peers,
     readout: Readout<S>,
     builder: Builder<K>,
     local: Option<LocalShare>,
@@ -79,7 +79,7 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
             config: config.clone(),
             rank,
             mesh,
-            roster: Roster::new(config, rank, now),
+            roster: Peers::new(config, rank, now),
             local: config.local_shortcut.then(|| readout.local_share(config.credits)),
             readout,
             builder: Builder::new(layout, sink, transport.waker()),

@@ -25,7 +25,7 @@ use crate::{Config, Error, Stats};
 const SHORTEST_ROUND: Duration = Duration::from_micros(1);
 
 /// The way to the builders.
-pub(crate) trait Outlet {
+pub(crate) trait Sender {
     /// The builders in reach, sorted.
     fn living(&self) -> Vec<usize>;
 
@@ -156,7 +156,7 @@ impl<S: Source> Readout<S> {
     pub(crate) fn advance(
         &mut self,
         bounds: Bounds,
-        outlet: &mut impl Outlet,
+        outlet: &mut impl Sender,
         stats: &mut Stats,
         now: Time,
     ) -> Time {
@@ -257,7 +257,7 @@ impl<S: Source> Readout<S> {
         (self.is_sealed, self.last_sealed) = (true, Some(now));
     }
 
-    fn send(&mut self, outlet: &mut impl Outlet, stats: &mut Stats, now: Time) {
+    fn send(&mut self, outlet: &mut impl Sender, stats: &mut Stats, now: Time) {
         let mut stalled_builder = None;
         self.round.retain_mut(|outgoing| {
             let builder = outgoing.builder;

@@ -33,7 +33,7 @@ struct Peer {
     is_idle: bool,
 }
 
-pub(super) struct Roster {
+pub(super) struct Peers {
     peers: Vec<Peer>,
     rank: usize,
     quorum: usize,
@@ -46,7 +46,7 @@ pub(super) struct Roster {
     lead_limit: u64,
 }
 
-impl Roster {
+impl Peers {
     pub(super) fn new(config: &Config, rank: usize, now: Time) -> Self {
         let nodes = config.nodes();
         let is_pair = nodes == 2 && config.quorum.is_none();
@@ -184,7 +184,7 @@ fn nth_highest(values: &mut [u64], nth: usize) -> Option<u64> {
     Some(*values.select_nth_unstable(below).1)
 }
 
-impl Sources for Roster {
+impl Sources for Peers {
     fn wait_until(&mut self, source: usize, block: u64, opened: Time, now: Time) -> Time {
         let peer = &mut self.peers[source];
         let status = peer.status.unwrap_or_default();

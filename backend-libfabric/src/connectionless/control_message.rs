@@ -21,7 +21,7 @@ pub(super) struct Card {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Greeting {
+pub(super) enum ControlMessage {
     /// The connector opens with what it runs on.
     Request {
         fabric: String,
@@ -95,22 +95,24 @@ impl Body<'_> {
         Some(Card { mark: Mark(self.word()?), name: self.bytes(MAX_NAME)? })
     }
 
-    fn greeting(mut self, kind: u8) -> Option<Greeting> {
+    fn greeting(mut self, kind: u8) -> Option<ControlMessage> {
         Some(match kind {
-            0 => Greeting::Request { fabric: self.text()?, data: self.bytes(MAX_DATA)? },
-            1 => Greeting::Mismatch { fabric: self.text()? },
-            2 => Greeting::Gone,
-            3 => Greeting::Reject { data: self.bytes(MAX_DATA)? },
-            4 => Greeting::Accept { card: self.card()?, data: self.bytes(MAX_DATA)? },
-            5 => Greeting::Join { card: self.card()? },
-            6 => Greeting::Ready { can_pull: self.word()? != 0 },
-            7 => Greeting::Bye { consumed: self.word()?, refused: self.word()?.checked_sub(1) },
+            0 => ControlMessage::Request { fabric: self.text()?, data: self.bytes(MAX_DATA)? },
+            1 => ControlMessage::Mismatch { fabric: self.text()? },
+            2 => ControlMessage::Gone,
+            3 => ControlMessage::Reject { data: self.bytes(MAX_DATA)? },
+            4 => ControlMessage::Accept { card: self.card()?, data: self.bytes(MAX_DATA)? },
+            5 => ControlMessage::Join { card: self.card()? },
+            6 => ControlMessage::Ready { can_pull: self.word()? != 0 },
+            7 => {
+                ControlMessage::Bye { consumed: self.word()?, refused: self.word()?.checked_sub(1) }
+            }
             _ => return None,
         })
     }
 }
 
-impl Greeting {
+impl ControlMessage {
     pub(super) fn to_bytes(&self) -> Vec<u8> {
         let mut body = Vec::new();
         let kind = match self {
@@ -183,20 +185,20 @@ mod tests {
     fn greetings_are_read_back_however_they_are_cut() {
         let card = Card { mark: Mark(7), name: vec![1; MAX_NAME] };
         let sent = [
-            Greeting::Request { fabric: "shm".into(), data: vec![2; MAX_DATA] },
-            Greeting::Mismatch { fabric: "tcp".into() },
-            Greeting::Gone,
-            Greeting::Reject { data: Vec::new() },
-            Greeting::Accept { card: card.clone(), data: vec![3; MAX_DATA] },
-            Greeting::Join { card },
-            Greeting::Ready { can_pull: true },
-            Greeting::Bye { consumed: 9, refused: Some(0) },
-            Greeting::Bye { consumed: 0, refused: None },
+            ControlMessage::Request { fabric: "shm".into(), data: vec![2; MAX_DATA] },
+            ControlMessage::Mismatch { fabric: "tcp".into() },
+            ControlMessage::Gone,
+            ControlMessage::Reject { data: Vec::new() },
+            ControlMessage::Accept { card: card.clone(), data: vec![3; MAX_DATA] },
+            ControlMessage::Join { card },
+            ControlMessage::Ready { can_pull: true },
+            ControlMessage::Bye { consumed: 9, refused: Some(0) },
+            ControlMessage::Bye { consumed: 0, refused: None },
         ];
         let (mut inbox, mut read) = (Vec::new(), Vec::new());
-        for byte in sent.iter().flat_map(Greeting::to_bytes) {
+        for byte in sent.iter().flat_map(ControlMessage::to_bytes) {
             inbox.push(byte);
-            read.extend(Greeting::take(&mut inbox).unwrap());
+            read.extend(ControlMessage::take(&mut inbox).unwrap());
         }
         assert_eq!(read, sent);
     }
@@ -206,16 +208,16 @@ mod tests {
         let (card, data) = (Card { mark: Mark(7), name: b"n".into() }, b"d".to_vec());
         for (greeting, tail) in [
             (
-                Greeting::Request { fabric: "f".into(), data: data.clone() },
+                ControlMessage::Request { fabric: "f".into(), data: data.clone() },
                 "\0\x06\0\x01\0f\x01\0d",
             ),
-            (Greeting::Mismatch { fabric: "f".into() }, "\x01\x03\0\x01\0f"),
-            (Greeting::Reject { data: data.clone() }, "\x03\x03\0\x01\0d"),
-            (Greeting::Join { card: card.clone() }, "\x05\x0b\0\x07\0\0\0\0\0\0\0\x01\0n"),
-            (Greeting::Accept { card, data }, "\x04\x0e\0\x07\0\0\0\0\0\0\0\x01\0n\x01\0d"),
-            (Greeting::Ready { can_pull: true }, "\x06\x08\0\x01\0\0\0\0\0\0\0"),
+            (ControlMessage::Mismatch { fabric: "f".into() }, "\x01\x03\0\x01\0f"),
+            (ControlMessage::Reject { data: data.clone() }, "\x03\x03\0\x01\0d"),
+            (ControlMessage::Join { card: card.clone() }, "\x05\x0b\0\x07\0\0\0\0\0\0\0\x01\0n"),
+            (ControlMessage::Accept { card, data }, "\x04\x0e\0\x07\0\0\0\0\0\0\0\x01\0n\x01\0d"),
+            (ControlMessage::Ready { can_pull: true }, "\x06\x08\0\x01\0\0\0\0\0\0\0"),
             (
-                Greeting::Bye { consumed: 9, refused: Some(1) },
+                ControlMessage::Bye { consumed: 9, refused: Some(1) },
                 "\x07\x10\0\x09\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0",
             ),
         ] {
@@ -225,11 +227,11 @@ mod tests {
 
     #[test]
     fn what_is_no_greeting_is_refused_at_once() {
-        let take = |bytes: &[u8]| Greeting::take(&mut bytes.to_vec());
+        let take = |bytes: &[u8]| ControlMessage::take(&mut bytes.to_vec());
         assert_eq!(take(b"G"), Err(Garbled::NoGreeting));
         assert_eq!(take(b"evfR\x02\x00\x00\x00"), Err(Garbled::OtherVersion(2)));
         assert_eq!(take(b"evfR\x01\x00\xff\xff"), Err(Garbled::NoGreeting));
         assert_eq!(take(b"evfR\x01\x03\x02\x00\x01\x00"), Err(Garbled::NoGreeting));
-        assert_eq!(take(b"evfR\x01\x02\x00\x00"), Ok(Some(Greeting::Gone)));
+        assert_eq!(take(b"evfR\x01\x02\x00\x00"), Ok(Some(ControlMessage::Gone)));
     }
 }

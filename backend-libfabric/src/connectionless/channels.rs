@@ -5,9 +5,9 @@ use std::collections::VecDeque;
 use evfab_api::provider::{Batch, ControlEvent, OpId, errno};
 use evfab_api::{HandleId, RawError, Time};
 
+use super::endpoints::{Assignment, News};
 use super::flow::{Flow, Halt};
 use super::frame::{Header, Kind, Mark};
-use super::ports::{News, Seat};
 use super::pull::Source;
 use super::regions::Regions;
 
@@ -34,7 +34,7 @@ pub(super) struct RdmChannel {
     pub(super) stage: Stage,
     /// Gone once the peer has said goodbye or hung up.
     pub(super) line: Option<usize>,
-    pub(super) seat: Option<Seat>,
+    pub(super) seat: Option<Assignment>,
     pub(super) flow: Flow,
     /// Whether a probe or an echo should leave.
     pub(super) owes_probe: bool,

@@ -13,8 +13,8 @@ use rustix::net::sockopt;
 use slab::Slab;
 use socket2::{Domain, Socket, Type};
 
-use super::greeting::{Garbled, Greeting};
-use super::ports::Seat;
+use super::control_message::{ControlMessage, Garbled};
+use super::endpoints::Assignment;
 
 const BACKLOG: i32 = 4096;
 /// A host that has vanished is noticed after half a minute.
@@ -34,10 +34,10 @@ pub(super) enum Purpose {
     Channel(usize),
     /// Our end has closed. The peer stays in the address vector until it has stopped sending, as
     /// shm crashes on frames from a peer that it no longer knows.
-    Parting(Seat),
+    Parting(Assignment),
 }
 
-pub(super) struct Line {
+pub(super) struct ControlSocket {
     pub(super) stream: TcpStream,
     pub(super) purpose: Purpose,
     inbox: Vec<u8>,
@@ -45,7 +45,7 @@ pub(super) struct Line {
 
 pub(super) enum Ready {
     Listener(usize),
-    Line(usize),
+    ControlSocket(usize),
 }
 
 /// How a line ended.
@@ -60,16 +60,18 @@ pub(super) fn socket_error(error: &io::Error) -> RawError {
     RawError::new(error.raw_os_error().unwrap_or(errno::EIO), 0)
 }
 
-impl Line {
+impl ControlSocket {
     /// A line's few greetings always fit the socket's buffer.
-    pub(super) fn say(&mut self, greeting: &Greeting) -> Result<(), RawError> {
+    pub(super) fn say(&mut self, greeting: &ControlMessage) -> Result<(), RawError> {
         self.stream.write_all(&greeting.to_bytes()).map_err(|error| socket_error(&error))
     }
 
-    pub(super) fn hear(&mut self) -> Result<Option<Greeting>, HangUp> {
+    pub(super) fn hear(&mut self) -> Result<Option<ControlMessage>, HangUp> {
         let mut space = [0; 1024];
         loop {
-            if let Some(greeting) = Greeting::take(&mut self.inbox).map_err(HangUp::Garbled)? {
+            if let Some(greeting) =
+                ControlMessage::take(&mut self.inbox).map_err(HangUp::Garbled)?
+            {
                 return Ok(Some(greeting));
             }
             match self.stream.read(&mut space) {
@@ -86,8 +88,8 @@ impl Line {
     }
 }
 
-pub(super) struct Lines {
-    pub(super) open: Slab<Line>,
+pub(super) struct ControlSockets {
+    pub(super) open: Slab<ControlSocket>,
     pub(super) listeners: Slab<(HandleId, TcpListener)>,
     epoll: OwnedFd,
 }
@@ -97,7 +99,7 @@ fn new_socket(address: SocketAddr) -> io::Result<Socket> {
     socket.set_nonblocking(true).map(|()| socket)
 }
 
-impl Lines {
+impl ControlSockets {
     pub(super) fn new() -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         Ok(Self { open: Slab::new(), listeners: Slab::new(), epoll })
@@ -142,7 +144,7 @@ impl Lines {
             EventData::new_u64(self.open.vacant_key() as u64),
             wanted,
         )?;
-        Ok(self.open.insert(Line { stream, purpose, inbox: Vec::new() }))
+        Ok(self.open.insert(ControlSocket { stream, purpose, inbox: Vec::new() }))
     }
 
     /// Takes the next caller of a listener, if there is one.
@@ -193,7 +195,7 @@ impl Lines {
         let keys =
             events.iter().flat_map(|(events, _)| events.iter()).map(|event| event.data.u64());
         keys.map(|key| match key & LISTENER {
-            0 => Ready::Line(key as usize),
+            0 => Ready::ControlSocket(key as usize),
             _ => Ready::Listener((key ^ LISTENER) as usize),
         })
         .collect()

@@ -4,7 +4,7 @@
 //! provider over IP has one for each local address in use, so that it listens on no other. Where an
 //! endpoint can have only so many peers in its life, another opens after that.
 
-mod seating;
+mod assignment;
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
@@ -15,7 +15,7 @@ use evfab_api::provider::{OsSleeper, errno};
 use evfab_api::{Call, RawError};
 use slab::Slab;
 
-pub(super) use self::seating::{Ports, Seat};
+pub(super) use self::assignment::{Assignment, Ports};
 use super::flow::{Halt, Wire};
 use super::frame::Mark;
 use super::shm::{self, OwnedFile};

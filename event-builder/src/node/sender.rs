@@ -1,16 +1,16 @@
 use evfab_api::{ErrorKind, Parts, Time, Transport};
 
-use super::roster::Roster;
+use super::peers::Peers;
 use crate::builder::Builder;
 use crate::link::SendError;
 use crate::mesh::Mesh;
-use crate::readout::{LocalShare, Outlet, Sending};
+use crate::readout::{LocalShare, Sender, Sending};
 use crate::{Error, Sink, Stats};
 
 /// Sends through the mesh, and hands the node's own share straight to its builder.
 pub(super) struct MeshOutlet<'a, T: Transport, K> {
     pub(super) mesh: &'a mut Mesh<T>,
-    pub(super) roster: &'a Roster,
+    pub(super) roster: &'a Peers,
     pub(super) builder: &'a mut Builder<K>,
     pub(super) local: Option<&'a LocalShare>,
     pub(super) now: Time,
@@ -18,7 +18,7 @@ pub(super) struct MeshOutlet<'a, T: Transport, K> {
     pub(super) misuse: Option<Error>,
 }
 
-impl<T: Transport, K: Sink> Outlet for MeshOutlet<'_, T, K> {
+impl<T: Transport, K: Sink> Sender for MeshOutlet<'_, T, K> {
     fn living(&self) -> Vec<usize> {
         self.roster.living()
     }

@@ -1,4 +1,4 @@
-//! Which endpoint each channel uses. An endpoint lives as long as a channel has a seat in it.
+//! Which endpoint each channel uses. An endpoint stays open while any channel uses it.
 
 use std::net::IpAddr;
 
@@ -9,12 +9,12 @@ use crate::connectionless::frame::Mark;
 use crate::connectionless::shm;
 
 /// A channel's share in an endpoint, and then also in an entry of its address vector.
-pub(in crate::connectionless) struct Seat {
+pub(in crate::connectionless) struct Assignment {
     port: usize,
     peer: Option<usize>,
 }
 
-impl Seat {
+impl Assignment {
     pub(in crate::connectionless) fn port(&self) -> usize {
         self.port
     }
@@ -57,15 +57,15 @@ impl Ports {
     }
 
     #[inline]
-    fn port(&mut self, seat: &Seat) -> &mut Port {
+    fn port(&mut self, seat: &Assignment) -> &mut Port {
         self.open[seat.port].as_mut().expect("a seat keeps its port open")
     }
 
     /// For a channel whose TCP connection has this local address. Returns the endpoint's name too.
-    pub(in crate::connectionless) fn take_seat(
+    pub(in crate::connectionless) fn assign_endpoint(
         &mut self,
         local: IpAddr,
-    ) -> Result<(Seat, Vec<u8>), RawError> {
+    ) -> Result<(Assignment, Vec<u8>), RawError> {
         let ip = Some(local.to_canonical()).filter(|ip| self.plan.local_ips.contains(*ip));
         let fits = |port: &Port| port.ip == ip && port.has_free_slot();
         let port = match self.open.iter().position(|port| port.as_ref().is_some_and(fits)) {
@@ -78,7 +78,7 @@ impl Ports {
                 index
             }
         };
-        let seat = Seat { port, peer: None };
+        let seat = Assignment { port, peer: None };
         let port = self.port(&seat);
         port.seats += 1;
         port.slots_used += 1;
@@ -88,7 +88,7 @@ impl Ports {
     /// Puts the peer of a seat into the address vector, unless it is there.
     pub(in crate::connectionless) fn join(
         &mut self,
-        seat: &mut Seat,
+        seat: &mut Assignment,
         name: &[u8],
     ) -> Result<(), RawError> {
         let port = self.port(seat);
@@ -100,7 +100,7 @@ impl Ports {
         Ok(())
     }
 
-    pub(in crate::connectionless) fn leave(&mut self, seat: Seat) {
+    pub(in crate::connectionless) fn leave(&mut self, seat: Assignment) {
         let port = self.port(&seat);
         port.frames.endpoint().log_errors();
         port.seats -= 1;
@@ -125,7 +125,7 @@ impl Ports {
     #[inline]
     pub(in crate::connectionless) fn route(
         &mut self,
-        seat: &Seat,
+        seat: &Assignment,
         channel: Mark,
     ) -> Option<Route<'_>> {
         let (port, key) = (self.get(seat.port)?, seat.peer?);
