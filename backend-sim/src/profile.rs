@@ -59,6 +59,12 @@ impl Profile {
         self == Self::Strict
     }
 
+    /// The event queue can get ahead of the completion queue, as it does on an adapter that adds to
+    /// both between a poll's two reads.
+    pub(crate) fn lets_events_overtake(self) -> bool {
+        self == Self::Strict
+    }
+
     pub(crate) fn dialect(self) -> Dialect {
         if self.has_queue_pairs() { Dialect::Verbs } else { Dialect::Tcp }
     }

@@ -15,6 +15,7 @@ use super::model::{Life, Model, require};
 use super::{FAULT_PHASE, Phase, Setup};
 use crate::{Node, SimProvider, SimTransport, wait_for_events};
 
+const BUSY: Duration = Duration::from_micros(200);
 pub(super) const PORT: u16 = 7000;
 pub(super) const BUFFER_SIZE: usize = 2048;
 pub(super) const MAX_CHANNELS: usize = 6;
@@ -51,6 +52,11 @@ pub(super) async fn live(node: Node, index: usize, setup: Setup, model: Rc<RefCe
     let mut actor = Actor::new(node, index, setup);
     let mut events = Vec::new();
     loop {
+        if actor.transport.now() < Time::ZERO + FAULT_PHASE && actor.random.random_ratio(1, 32) {
+            // A program that is busy with other work lets its queues fill.
+            let work = model.borrow().simulation.sleep(BUSY);
+            work.await;
+        }
         wait_for_events(&actor.transport, &mut events).await;
         let model = &mut model.borrow_mut();
         // The model must be up to date before the next call, as the engine is.
@@ -103,7 +109,7 @@ impl Actor {
             transport,
         };
         actor.wake_at(actor.transport.now());
-        Phase::AFTER_STORM.into_iter().for_each(|phase| actor.wake_at(phase.start()));
+        Phase::AFTER_FAULTS.into_iter().for_each(|phase| actor.wake_at(phase.start()));
         actor
     }
 
@@ -128,7 +134,7 @@ impl Actor {
             let listening = self.transport.listen(&self.node.address(PORT), 0);
             self.acceptor = Some(listening.expect("the port is free"));
         }
-        match Phase::AFTER_STORM.into_iter().find(|phase| phase.start() == due) {
+        match Phase::AFTER_FAULTS.into_iter().find(|phase| phase.start() == due) {
             Some(phase) => self.enter(model, phase),
             None if now < Time::ZERO + FAULT_PHASE => {
                 (0..self.random.random_range(1..=3)).for_each(|_| self.random_operation(model));

@@ -43,7 +43,7 @@ enum Phase {
 }
 
 impl Phase {
-    const AFTER_STORM: [Self; 3] = [Self::Settle, Self::Close, Self::Recover];
+    const AFTER_FAULTS: [Self; 3] = [Self::Settle, Self::Close, Self::Recover];
 
     /// Settling leaves time for a queue pair to give up on a silent peer.
     fn start(self) -> Time {
@@ -89,7 +89,7 @@ fn node_name(node: usize) -> String {
 ///
 /// If the contract is broken, with the number of its line.
 pub fn run(simulation: &Simulation) {
-    let mut random = chaos_state(simulation.seed());
+    let mut random = setup_random(simulation.seed());
     let setup = Setup::draw(simulation.seed(), &mut random);
     simulation.set_network(
         Network::new()
@@ -107,7 +107,7 @@ pub fn run(simulation: &Simulation) {
         let node = simulation.add_node(&node_name(index));
         node.boot(move |node| actor::live(node, index, setup, model.clone()));
     }
-    for phase in Phase::AFTER_STORM {
+    for phase in Phase::AFTER_FAULTS {
         simulation.run_for(phase.end() - simulation.now());
         model.borrow().audit(phase);
     }
@@ -116,12 +116,12 @@ pub fn run(simulation: &Simulation) {
 /// Fails if the plan names a node that the run of its seed does not have.
 pub fn check_plan(plan: &Plan) -> Result<(), PlanError> {
     let simulation = Simulation::replay(plan);
-    let setup = Setup::draw(simulation.seed(), &mut chaos_state(simulation.seed()));
+    let setup = Setup::draw(simulation.seed(), &mut setup_random(simulation.seed()));
     (0..setup.nodes).for_each(|index| drop(simulation.add_node(&node_name(index))));
     simulation.check_faults()
 }
 
 /// Not the numbers that the network draws from the same seed.
-fn chaos_state(seed: u64) -> ChaCha8Rng {
+fn setup_random(seed: u64) -> ChaCha8Rng {
     ChaCha8Rng::seed_from_u64(!seed)
 }

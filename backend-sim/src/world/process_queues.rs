@@ -100,7 +100,8 @@ impl World {
             state.completions.pop_front();
             return Polled::Failed(op, raw);
         }
-        for _ in 0..BATCH {
+        let is_overtaken = self.profile.lets_events_overtake() && !state.events.is_empty();
+        for _ in 0..if is_overtaken { 1 } else { BATCH } {
             let Some(&(_, Completion::Good(entry))) = state.completions.front() else { break };
             batch.push(entry);
             state.completions.pop_front();
