@@ -13,6 +13,9 @@
 //! ```
 
 mod adapters;
+#[allow(unsafe_code)]
+mod any_provider;
+mod blocking_calls;
 mod connected;
 mod connectionless;
 pub mod diagnosis;
@@ -22,26 +25,23 @@ mod ffi;
 #[allow(unsafe_code)]
 mod interpose;
 mod library;
-mod offload;
 mod open;
 mod options;
 mod os;
 #[allow(unsafe_code)]
 mod process;
-#[allow(unsafe_code)]
-mod provider;
 mod providers;
-mod settings;
+mod startup_variables;
 mod sync;
 mod traffic_class;
 mod workarounds;
 
 pub use adapters::{Adapter, AdapterKind, AdapterPort};
+pub use any_provider::LibfabricProvider;
 pub use discovery::Device;
 pub use library::Library;
 pub use open::LibfabricTransport;
 pub use options::Options;
-pub use provider::LibfabricProvider;
 pub use providers::{KnownProvider, Weakness};
 pub use traffic_class::TrafficClass;
 pub use workarounds::Workaround;

@@ -10,7 +10,7 @@ use libfabric_sys::LoadError;
 
 use crate::ffi::{Api, Query};
 use crate::interpose::sockets;
-use crate::settings::StartSettings;
+use crate::startup_variables::StartSettings;
 use crate::sync::lock;
 use crate::{Adapter, Workaround, process, workarounds};
 

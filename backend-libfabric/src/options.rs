@@ -1,10 +1,12 @@
+//! Which library, provider and device to open.
+
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use evfab_api::{SetupError, TransportOptions};
 
-use crate::settings::{StartSettings, rnr_code};
+use crate::startup_variables::{StartSettings, rnr_code};
 use crate::{Library, TrafficClass};
 
 /// Which libfabric, provider and device to open. What is left out, evfab picks;

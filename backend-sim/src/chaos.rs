@@ -8,8 +8,8 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
+use crate::arithmetic::nanos;
 use crate::fault::{FaultPoint, Trigger};
-use crate::numbers::nanos;
 use crate::{Fault, FaultKind, Profile, RegistrationCause};
 
 const MAX_INTENSITY: u32 = 1000;

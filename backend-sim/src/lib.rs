@@ -8,6 +8,7 @@
 //! - A [`Fault`] is scripted or drawn by [`Chaos`]. A [`Plan`] records and replays a run's faults.
 //! - A [`Campaign`] runs a test over many seeds, and shrinks a failure to the fewest faults.
 
+mod arithmetic;
 mod campaign;
 mod chaos;
 #[allow(unsafe_code)]
@@ -17,7 +18,6 @@ mod fault;
 mod foreign_executor;
 mod network;
 mod node;
-mod numbers;
 mod plan;
 mod profile;
 #[allow(unsafe_code)]

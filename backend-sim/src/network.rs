@@ -1,3 +1,5 @@
+//! The settings of the simulated network.
+
 use std::time::Duration;
 
 /// The fabric: one switch that never blocks, and a full-duplex link to each node.

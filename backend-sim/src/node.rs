@@ -1,3 +1,5 @@
+//! A simulated host, as a test sees it.
+
 use std::net::{IpAddr, SocketAddr};
 use std::panic::Location;
 use std::rc::Rc;

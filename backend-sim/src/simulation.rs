@@ -1,3 +1,5 @@
+//! One simulated run, as a test sees it.
+
 use std::future::poll_fn;
 use std::panic::Location;
 use std::pin::pin;

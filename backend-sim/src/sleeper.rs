@@ -1,3 +1,5 @@
+//! Sleeping in virtual time.
+
 use std::os::fd::BorrowedFd;
 use std::rc::Rc;
 use std::sync::Arc;

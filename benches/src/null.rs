@@ -1,3 +1,5 @@
+//! A provider that does nothing, so that only evfab is measured.
+
 use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZeroU64;
 use std::rc::Rc;

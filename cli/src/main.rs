@@ -2,18 +2,18 @@
 
 mod backend;
 mod bench;
+mod child_commands;
 mod conformance;
 mod doctor;
 mod echo;
 mod events;
 mod files;
 mod log;
+mod option_values;
 mod output;
 mod ping;
-mod program;
 mod ranks;
 mod torture;
-mod values;
 
 use std::process::ExitCode;
 
@@ -89,7 +89,7 @@ fn run(cli: &Cli) -> Result<(), Failure> {
         Command::Events(args) => events::run(args, backend, output),
         Command::Torture(args) => torture::run(args, backend, output),
         Command::ConformanceSide => conformance::serve(backend),
-        Command::DescribeHost => program::describe_host(backend, output),
+        Command::DescribeHost => child_commands::describe_host(backend, output),
         Command::ProbeLink => across_hosts::probe(&backend.open_fabric(TransportOptions::new())?),
     }
 }

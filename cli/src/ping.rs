@@ -9,8 +9,8 @@ use serde::Serialize;
 
 use crate::backend::BackendArgs;
 use crate::echo::MAX_MESSAGE;
+use crate::option_values;
 use crate::output::Output;
-use crate::values;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -18,13 +18,13 @@ pub(crate) struct Args {
     #[arg(value_name = "ADDR")]
     address: Address,
     /// Bytes in each message, up to 1 MiB
-    #[arg(long, value_name = "N", default_value = "64", value_parser = values::bytes)]
+    #[arg(long, value_name = "N", default_value = "64", value_parser = option_values::bytes)]
     size: usize,
     /// How many round trips
     #[arg(long, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u64).range(1..))]
     count: u64,
     /// How long to wait for the connection, and for each answer
-    #[arg(long = "peer-timeout", alias = "timeout", value_name = "S", default_value = "5", value_parser = values::time_limit)]
+    #[arg(long = "peer-timeout", alias = "timeout", value_name = "S", default_value = "5", value_parser = option_values::time_limit)]
     timeout: Duration,
     /// Keep trying to connect until the timeout, for a server that may not be up yet
     #[arg(long)]

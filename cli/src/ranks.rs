@@ -5,7 +5,7 @@ use std::time::Duration;
 use evfab_api::Address;
 use evfab_cluster::{Failure, Membership, RankOptions};
 
-use crate::values;
+use crate::option_values;
 
 #[derive(clap::Args)]
 #[command(
@@ -25,7 +25,7 @@ pub(crate) struct RankArgs {
     #[arg(long, value_name = "TEXT", env = "EVFAB_TOKEN", hide_env_values = true)]
     token: Option<String>,
     /// How long to wait for all ranks to start [default: 60, or 600 for a rank 0 with no launcher]
-    #[arg(long, value_name = "S", value_parser = values::time_limit)]
+    #[arg(long, value_name = "S", value_parser = option_values::time_limit)]
     pub(crate) start_timeout: Option<Duration>,
     /// Silence after which a rank counts as lost; at least 1
     #[arg(long, value_name = "S", default_value = "15", value_parser = at_least_a_second)]
@@ -66,6 +66,6 @@ impl PairArgs {
 }
 
 fn at_least_a_second(text: &str) -> Result<Duration, String> {
-    let time = values::seconds(text)?;
+    let time = option_values::seconds(text)?;
     if time < Duration::from_secs(1) { Err("give at least 1 second".into()) } else { Ok(time) }
 }

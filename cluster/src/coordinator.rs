@@ -16,8 +16,8 @@ use crate::launcher::{Launcher, port_of, shell_word};
 use crate::member_handle::MemberHandle;
 use crate::membership::Membership;
 use crate::process::{Deliver, Process, ProcessEvent, Supervisor, never_started};
-use crate::program::{Assignment, Program, Task};
 use crate::stderr;
+use crate::tasks::{Assignment, Program, Task};
 
 const TIME_TO_DESCRIBE: Duration = Duration::from_secs(120);
 const TIME_TO_LEAVE: Duration = Duration::from_secs(5);

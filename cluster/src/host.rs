@@ -7,7 +7,7 @@ use evfab_api::TransportInfo;
 use serde::{Deserialize, Serialize};
 
 use crate::control::handshake::Identity;
-use crate::program::Program;
+use crate::tasks::Program;
 
 /// Whether a rank took part in a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

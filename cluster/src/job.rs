@@ -11,7 +11,7 @@ use crate::coordinator::Coordinator;
 use crate::failure::Failure;
 use crate::launcher::Launcher;
 use crate::membership::Membership;
-use crate::program::Program;
+use crate::tasks::Program;
 use crate::{host, member, network, stderr};
 
 /// The command that all ranks run.

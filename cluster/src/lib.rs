@@ -40,9 +40,9 @@ pub mod network;
 pub mod pairing;
 pub mod process;
 mod process_pair;
-mod program;
 pub mod stderr;
 mod sync;
+mod tasks;
 mod watchdog;
 
 pub use coordinator::Coordinator;
@@ -53,5 +53,5 @@ pub use job::Job;
 pub use launcher::{Launch, Launcher, shell_word};
 pub use membership::{Membership, RankOptions};
 pub use process_pair::ProcessPair;
-pub use program::{Program, Task};
+pub use tasks::{Program, Task};
 pub use watchdog::Watchdog;

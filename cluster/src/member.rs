@@ -15,8 +15,8 @@ use crate::failure::Failure;
 use crate::interrupt::Interrupt;
 use crate::network::resolve;
 use crate::process::{Deliver, never_started};
-use crate::program::Program;
 use crate::stderr;
+use crate::tasks::Program;
 
 const TIME_TO_CONNECT: Duration = Duration::from_secs(3);
 pub(crate) const RETRY_EVERY: Duration = Duration::from_millis(200);

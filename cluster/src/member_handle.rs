@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use crate::control::connection::{self, Ending, Order, Reply};
 use crate::process::{Deliver, Exit, Process, ProcessEvent};
-use crate::program::{Assignment, Program};
 use crate::sync::lock;
+use crate::tasks::{Assignment, Program};
 use crate::{member, stderr};
 
 #[derive(Default)]

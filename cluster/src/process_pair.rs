@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use crate::coordinator::Coordinator;
 use crate::pairing::Pair;
 use crate::process::{ProcessEvent, Supervisor};
-use crate::program::Task;
+use crate::tasks::Task;
 
 /// When one side fails, the other often knows why.
 const TIME_FOR_SECOND_OPINION: Duration = Duration::from_millis(300);

@@ -6,7 +6,7 @@ use evfab_api::{Capabilities, TransportOptions};
 
 use crate::Role;
 use crate::side::Side;
-use crate::side_host::LocalFuture;
+use crate::side_runtime::LocalFuture;
 use crate::verdict::Verdict;
 
 const DEADLINE: Duration = Duration::from_secs(30);

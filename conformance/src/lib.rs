@@ -27,14 +27,14 @@ mod verdict;
 pub mod across_hosts;
 mod case;
 mod cases;
-mod figures;
 mod harness;
 pub mod measure;
 pub mod report;
 mod results;
 mod side;
-mod side_host;
+mod side_runtime;
 mod skips;
+mod statistics;
 mod steps;
 
 pub use case::Case;

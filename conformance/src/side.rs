@@ -17,7 +17,7 @@ use evfab_api::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::side_host::{Note, SideHost};
+use crate::side_runtime::{Note, SideRuntime};
 use crate::verdict::{Failure, Verdict};
 
 /// Polls in a row after which the other side of a simulated case gets a turn.
@@ -85,7 +85,7 @@ impl Wake for Flag {
 
 pub(crate) struct Side {
     role: Role,
-    host: Rc<dyn SideHost>,
+    runtime: Rc<dyn SideRuntime>,
     open: Rc<Opener>,
     options: TransportOptions,
     /// Handles that must outlive the body, until the other side has finished too.
@@ -102,14 +102,14 @@ pub(crate) struct Side {
 impl Side {
     pub(crate) fn new(
         role: Role,
-        host: Rc<dyn SideHost>,
+        runtime: Rc<dyn SideRuntime>,
         open: Rc<Opener>,
         options: TransportOptions,
     ) -> Self {
         let (kept, backlog, closed) = Default::default();
         Self {
             role,
-            host,
+            runtime,
             open,
             options,
             kept,
@@ -160,7 +160,7 @@ impl Side {
     }
 
     pub(crate) fn now(&self) -> Time {
-        self.host.now()
+        self.runtime.now()
     }
 
     /// How often the transport has been polled, which is once for each wake-up.
@@ -175,7 +175,7 @@ impl Side {
 
     /// The process's open descriptors, if this side has a process to itself.
     pub(crate) fn open_files(&self) -> Option<usize> {
-        self.host
+        self.runtime
             .has_own_process()
             .then(|| std::fs::read_dir("/proc/self/fd").ok().map(Iterator::count))?
     }
@@ -183,7 +183,7 @@ impl Side {
     /// The process's resident memory, if this side has a process to itself.
     pub(crate) fn resident_bytes(&self) -> Option<usize> {
         let status = std::fs::read_to_string("/proc/self/status");
-        let status = status.ok().filter(|_| self.host.has_own_process())?;
+        let status = status.ok().filter(|_| self.runtime.has_own_process())?;
         let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?;
         line.split_whitespace().next()?.parse().ok().map(|kibibytes: usize| kibibytes << 10)
     }
@@ -225,7 +225,7 @@ impl Side {
                 if let Some(found) = check(self) {
                     return Poll::Ready(Ok(found));
                 }
-                if self.host.is_cancelled() {
+                if self.runtime.is_cancelled() {
                     return Poll::Ready(Err(Failure("cancelled".into())));
                 }
                 if driving && self.poll()? {
@@ -235,7 +235,7 @@ impl Side {
                 if driven.is_none_or(|subject| subject.transport.poll_wait(cx).is_pending()) {
                     self.sleeps += 1;
                     if !std::mem::replace(&mut announced, true) {
-                        self.host.waiting_for(what);
+                        self.runtime.waiting_for(what);
                     }
                     return Poll::Pending;
                 }
@@ -269,7 +269,7 @@ impl Side {
         self.wait("an event or a time", true, |side| {
             side.take_event(&wanted)
                 .map(Some)
-                .or_else(|| side.host.has_reached(end).then_some(None))
+                .or_else(|| side.runtime.has_reached(end).then_some(None))
         })
         .await
     }
@@ -282,12 +282,12 @@ impl Side {
     /// Lets time pass with no poll.
     pub(crate) async fn pause(&mut self, duration: Duration) -> Verdict {
         let end = self.now() + duration;
-        self.wait("a pause to end", false, |side| side.host.has_reached(end).then_some(())).await
+        self.wait("a pause to end", false, |side| side.runtime.has_reached(end).then_some(())).await
     }
 
     /// Puts the transport to sleep with a waker that only raises the returned flag.
     pub(crate) fn arm(&mut self) -> Verdict<Arc<Flag>> {
-        let flag = Arc::new(Flag { raised: AtomicBool::new(false), side: self.host.waker() });
+        let flag = Arc::new(Flag { raised: AtomicBool::new(false), side: self.runtime.waker() });
         let waker = Waker::from(flag.clone());
         for _ in 0..10_000 {
             if !self.poll()?
@@ -305,11 +305,11 @@ impl Side {
     }
 
     pub(crate) fn tell(&self, value: impl Serialize) {
-        self.host.send(Note::Value(serde_json::to_value(value).unwrap_or_default()));
+        self.runtime.send(Note::Value(serde_json::to_value(value).unwrap_or_default()));
     }
 
     async fn note<T: DeserializeOwned>(&mut self, driving: bool) -> Verdict<T> {
-        match self.wait("the other side", driving, |side| side.host.receive()).await? {
+        match self.wait("the other side", driving, |side| side.runtime.receive()).await? {
             Note::Value(value) => serde_json::from_value(value)
                 .map_err(|error| Failure(format!("a bad note: {error}"))),
             Note::Finished => fail!("the other side finished early"),
@@ -335,15 +335,15 @@ impl Side {
 
     /// Ends this side as a crash would: by SIGKILL if it has a process to itself.
     pub(crate) fn crash(&mut self) {
-        self.host.crash();
+        self.runtime.crash();
         drop(self.take_transport());
     }
 
     /// Keeps serving the other side until it has finished too.
     pub(crate) async fn finish(&mut self) -> Verdict {
-        self.host.send(Note::Finished);
+        self.runtime.send(Note::Finished);
         self.wait("the other side to finish", true, |side| {
-            while let Some(note) = side.host.receive() {
+            while let Some(note) = side.runtime.receive() {
                 side.peer_finished |= matches!(note, Note::Finished);
             }
             side.peer_finished.then_some(())

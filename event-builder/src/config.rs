@@ -1,3 +1,5 @@
+//! The settings of a run, and their checks.
+
 use std::time::Duration;
 
 use evfab_api::Address;

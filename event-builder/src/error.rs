@@ -1,3 +1,5 @@
+//! Why a node or a mesh could not start or go on.
+
 use std::time::Duration;
 
 use evfab_api::SetupError;

@@ -1,3 +1,5 @@
+//! An allocator that counts.
+
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 

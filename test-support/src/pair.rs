@@ -1,3 +1,5 @@
+//! Two transports that one thread polls in turn.
+
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};

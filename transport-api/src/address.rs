@@ -1,3 +1,5 @@
+//! Where to listen or connect.
+
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;

@@ -1,3 +1,5 @@
+//! Counts of traffic and of sleeps.
+
 use std::ops::AddAssign;
 
 /// The traffic of one channel, or of all channels of a transport.

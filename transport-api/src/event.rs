@@ -1,3 +1,5 @@
+//! What a poll reports.
+
 use std::net::SocketAddr;
 
 use crate::{Buffer, Error, Memory, Parts};

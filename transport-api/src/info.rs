@@ -1,3 +1,5 @@
+//! A transport's limits and capabilities.
+
 use std::net::IpAddr;
 
 bitflags::bitflags! {

@@ -1,3 +1,5 @@
+//! The options of a transport, a connect and an accept.
+
 use std::time::Duration;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);

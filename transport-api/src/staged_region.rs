@@ -1,3 +1,5 @@
+//! Memory that cannot be registered, copied through a pool.
+
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;

@@ -1,3 +1,5 @@
+//! Points in time on a transport's clock, and timers.
+
 use std::ops::{Add, Sub};
 use std::time::Duration;
 

@@ -69,7 +69,7 @@ impl Connected {
 
     pub(super) fn start_resolving(&self, channel: HandleId, host: &str, port: u16) {
         let host = host.to_owned();
-        self.offload.run(move || {
+        self.blocking_calls.run(move || {
             Finished::Resolved(ControlEvent::Resolved {
                 channel,
                 addresses: resolve(&host, port, Step::Connect),
@@ -127,7 +127,7 @@ impl Connected {
                 self.install(channel, endpoint.clone());
                 self.slot(channel).data_sockets = data_sockets;
                 let (library, family) = (self.library, Some(self.family));
-                self.offload.run(move || Finished::Dialled {
+                self.blocking_calls.run(move || Finished::Dialled {
                     channel,
                     attempt,
                     outcome: guarding_ports(
@@ -143,7 +143,7 @@ impl Connected {
             _ => {
                 let (api, provider, domain) =
                     (self.library.api(), offer.provider(), offer.domain());
-                self.offload.run(move || {
+                self.blocking_calls.run(move || {
                     let (source, destination) = (source.map(with_port), Some(peer));
                     let query = Query {
                         provider: &provider,
@@ -170,7 +170,7 @@ impl Connected {
     /// Takes up the results of other threads until one gives an event.
     pub(super) fn read_finished(&mut self) -> Option<ControlEvent> {
         loop {
-            let (channel, outcome) = match self.offload.next_result()? {
+            let (channel, outcome) = match self.blocking_calls.next_result()? {
                 Finished::Resolved(event) => return Some(event),
                 Finished::Routed { channel, attempt, route, peer, data }
                     if self.slot(channel).attempt == Some(attempt) =>

@@ -2,12 +2,12 @@
 
 mod contexts;
 mod endpoints;
-#[allow(unsafe_code)]
-mod interface;
 mod listeners;
 #[allow(unsafe_code)]
 mod multi_device;
 mod open;
+#[allow(unsafe_code)]
+mod provider_impl;
 mod routes;
 
 use std::collections::{HashMap, VecDeque};
@@ -24,8 +24,8 @@ use self::listeners::Listener;
 pub(crate) use self::multi_device::MultiDevice;
 use self::routes::LocalAddress;
 use crate::Library;
+use crate::blocking_calls::BlockingCalls;
 use crate::ffi::{Completions, EventQueue, MemoryRegion, ObjectId};
-use crate::offload::Offload;
 use crate::providers::Family;
 
 pub(crate) struct Connected {
@@ -34,7 +34,7 @@ pub(crate) struct Connected {
     channel_of: HashMap<ObjectId, HandleId>,
     listeners: Vec<Listener>,
     regions: Slab<MemoryRegion>,
-    offload: Offload<Finished>,
+    blocking_calls: BlockingCalls<Finished>,
     completions: Arc<Completions>,
     events: Arc<EventQueue>,
     /// A channel that was just reported as connected, and whose peer has left already.

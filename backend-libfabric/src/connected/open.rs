@@ -11,12 +11,12 @@ use slab::Slab;
 
 use super::{Connected, Contexts, Family, LocalAddress};
 use crate::adapters::speed_of;
+use crate::blocking_calls::BlockingCalls;
 use crate::discovery::{is_link_local, open_failed};
 use crate::ffi::{
     Completions, Domain, EventQueue, Fabric, Info, MemoryRegion, PassiveEndpoint, VerbsDevice,
 };
 use crate::interpose::type_of_service;
-use crate::offload::Offload;
 use crate::os::{os_error, random, watch};
 use crate::{Adapter, Library, Options, TrafficClass};
 
@@ -178,7 +178,7 @@ impl Connected {
             channel_of: HashMap::new(),
             listeners: Vec::new(),
             regions: Slab::new(),
-            offload: Offload::new(sleeper.waker()),
+            blocking_calls: BlockingCalls::new(sleeper.waker()),
             notifications_use_receives: fabric.info.notifications_use_receives(),
             completions,
             events,

@@ -10,16 +10,16 @@ mod endpoints;
 mod flow;
 mod frame;
 mod handshake;
-#[allow(unsafe_code)]
-mod interface;
 mod listening;
 mod progress;
+#[allow(unsafe_code)]
+mod provider_impl;
 #[allow(unsafe_code)]
 mod pull;
 mod regions;
 pub(crate) mod shm;
 #[allow(unsafe_code)]
-mod spans;
+mod user_memory;
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr};
@@ -32,9 +32,9 @@ use self::channels::RdmChannels;
 use self::control_sockets::ControlSockets;
 use self::endpoints::{LocalIps, Plan, Ports, Sender};
 use self::frame::Mark;
+use crate::blocking_calls::BlockingCalls;
 use crate::discovery::{is_link_local, open_failed, provider_of};
 use crate::ffi::{Frames, Info};
-use crate::offload::Offload;
 use crate::os::{os_error, watch};
 use crate::providers::{Addressing, CONNECTIONLESS, RXM, Rdm};
 use crate::{Library, Options, TrafficClass};
@@ -50,7 +50,7 @@ pub(crate) struct Connectionless {
     lines_read: Option<Time>,
     /// The coarse time of the last look for callers who never spoke.
     strangers_checked: Time,
-    lookups: Offload<ControlEvent>,
+    lookups: BlockingCalls<ControlEvent>,
     sleeper: Rc<OsSleeper>,
 
     info: TransportInfo,
@@ -165,7 +165,7 @@ impl Connectionless {
             last_request: 0,
             lines_read: None,
             strangers_checked: Time::ZERO,
-            lookups: Offload::new(sleeper.waker()),
+            lookups: BlockingCalls::new(sleeper.waker()),
             sleeper,
             info,
             fabric,

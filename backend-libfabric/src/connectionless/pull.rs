@@ -11,7 +11,7 @@ use evfab_api::Parts;
 use evfab_api::provider::Segment;
 
 use super::frame::{read_words, write_words};
-use super::spans::Spans;
+use super::user_memory::Spans;
 use crate::os::random;
 
 /// Messages in one system call.

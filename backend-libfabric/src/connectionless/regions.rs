@@ -4,7 +4,7 @@ use evfab_api::Access;
 use slab::Slab;
 
 use super::frame::Reach;
-use super::spans::Spans;
+use super::user_memory::Spans;
 use crate::os::random;
 
 /// A key has the region's index in its low bits, and above them a number that is never used twice.

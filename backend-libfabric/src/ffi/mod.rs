@@ -10,10 +10,10 @@ mod api;
 mod domain;
 mod endpoint;
 mod event_queue;
-mod frames;
 mod info;
 mod listener;
 mod object;
+mod rdm_buffers;
 mod rdm_endpoint;
 mod verbs_device;
 
@@ -21,10 +21,10 @@ pub(crate) use api::{Api, Query};
 pub(crate) use domain::{Completions, Domain, Fabric, MemoryRegion, RawCompletion};
 pub(crate) use endpoint::{Context, Endpoint};
 pub(crate) use event_queue::{EventQueue, RawEvent};
-pub(crate) use frames::{Arrival, Frames, Posted};
 pub(crate) use info::{Info, socket_addr};
 pub(crate) use listener::{PassiveEndpoint, RawRequest};
 pub(crate) use object::ObjectId;
+pub(crate) use rdm_buffers::{Arrival, Frames, Posted};
 pub(crate) use rdm_endpoint::{Destination, MAX_NAME, RdmEndpoint};
 pub(crate) use verbs_device::{VerbsDevice, loaded_function};
 

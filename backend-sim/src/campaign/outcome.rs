@@ -104,7 +104,7 @@ impl Summary {
     pub fn add(&mut self, run: &Run) {
         self.runs += 1;
         self.failures += u64::from(run.failure.is_some());
-        self.trace_hash = crate::numbers::mix(self.trace_hash, run.trace_hash);
+        self.trace_hash = crate::arithmetic::mix(self.trace_hash, run.trace_hash);
         run.plan.faults.iter().for_each(|fault| *self.faults.entry(fault.kind).or_default() += 1);
     }
 }

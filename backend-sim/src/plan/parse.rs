@@ -1,3 +1,5 @@
+//! Reads a plan from text.
+
 use std::str::FromStr;
 use std::time::Duration;
 

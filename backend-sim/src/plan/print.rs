@@ -1,11 +1,13 @@
+//! Writes a plan as text.
+
 use std::fmt;
 use std::time::Duration;
 
 use evfab_api::Time;
 
 use super::{HEADER, Plan, VERSION};
+use crate::arithmetic::nanos;
 use crate::fault::Trigger;
-use crate::numbers::nanos;
 use crate::{Fault, RegistrationCause};
 
 impl fmt::Display for Plan {

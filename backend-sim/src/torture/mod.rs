@@ -19,7 +19,7 @@ mod event_handling;
 mod model;
 mod operations;
 mod pattern;
-mod windows;
+mod rma_model;
 
 use std::cell::RefCell;
 use std::rc::Rc;

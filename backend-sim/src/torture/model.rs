@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use evfab_api::{Error, ErrorKind, Queue, Time};
 
-use super::windows::{Rma, Windows};
+use super::rma_model::{Rma, Windows};
 use super::{Phase, Setup, node_name, pattern};
 use crate::{FaultKind, Simulation};
 

@@ -14,7 +14,7 @@ use rand::seq::IteratorRandom;
 use super::actor::{Actor, BUFFER_SIZE, Handle, MAX_CHANNELS, PORT};
 use super::event_handling::{address_of, encode};
 use super::model::{Model, Posted, message_tag};
-use super::windows::{SLOT, SLOTS};
+use super::rma_model::{SLOT, SLOTS};
 use super::{Phase, node_name, pattern};
 use crate::SimProvider;
 

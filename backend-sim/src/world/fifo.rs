@@ -1,3 +1,5 @@
+//! A queue that seldom allocates.
+
 use std::collections::VecDeque;
 
 /// A queue that holds its first item in place. Most of an endpoint's queues never have a second.

@@ -3,6 +3,7 @@
 //! [`World`] is one state machine, with its methods spread over this module's files by subject. It
 //! runs no user code except wakers, and knows nothing of tasks.
 
+mod cache_prefetch;
 #[allow(unsafe_code)]
 mod delivery;
 mod event_queue;
@@ -12,7 +13,6 @@ mod handshake;
 mod packet;
 #[allow(unsafe_code)]
 mod posting;
-mod prefetch;
 mod process_queues;
 mod regions;
 mod report;
@@ -143,7 +143,7 @@ impl World {
     #[inline]
     fn witness(&mut self, place: usize, what: u64) {
         for word in [self.now.as_nanos(), place as u64, what] {
-            self.hash = crate::numbers::mix(self.hash, word);
+            self.hash = crate::arithmetic::mix(self.hash, word);
         }
     }
 

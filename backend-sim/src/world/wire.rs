@@ -10,7 +10,7 @@ use super::World;
 use super::event_queue::Action;
 use super::packet::{Body, End, HEADER_BYTES, Packet};
 use super::state::{Endpoint, EndpointId, Stage};
-use crate::numbers::nanos;
+use crate::arithmetic::nanos;
 
 /// Blocks what `from` sends to `to`. `None` is any host.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use super::Args;
 use super::plan::{Announcement, Plan};
 use crate::backend::BackendArgs;
+use crate::child_commands::{Api, spelling};
 use crate::output::Output;
-use crate::program::{Api, spelling};
 
 #[derive(Serialize, Deserialize)]
 struct PairReport {

@@ -10,7 +10,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use super::plan::{Announcement, Plan};
 use crate::backend::BackendArgs;
-use crate::program::Api;
+use crate::child_commands::Api;
 
 const TIME_TO_LEAVE: Duration = Duration::from_secs(2);
 const TIME_TO_EXPLAIN: Duration = Duration::from_millis(300);

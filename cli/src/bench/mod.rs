@@ -17,10 +17,10 @@ use serde::Serialize;
 use self::plan::Plan;
 use self::side::Side;
 use crate::backend::BackendArgs;
+use crate::child_commands::{Api, Kind};
+use crate::option_values;
 use crate::output::Output;
-use crate::program::{Api, Kind};
 use crate::ranks::{PairArgs, RankArgs};
-use crate::values;
 
 /// For a person to start the driving side.
 const START_TIMEOUT: Duration = Duration::from_secs(600);
@@ -30,13 +30,13 @@ pub(crate) struct Args {
     /// What to measure
     kind: Kind,
     /// Bytes in each message [default: 64 for pingpong, 128KiB for stream, 200 for fragments]
-    #[arg(long, value_name = "N", value_parser = values::bytes)]
+    #[arg(long, value_name = "N", value_parser = option_values::bytes)]
     size: Option<usize>,
     /// How long to measure
-    #[arg(long, value_name = "S", default_value = "2", value_parser = values::seconds)]
+    #[arg(long, value_name = "S", default_value = "2", value_parser = option_values::seconds)]
     seconds: Duration,
     /// How long to wait for the connection, and for any sign of life from the other side
-    #[arg(long, alias = "timeout", value_name = "S", default_value = "30", value_parser = values::time_limit)]
+    #[arg(long, alias = "timeout", value_name = "S", default_value = "30", value_parser = option_values::time_limit)]
     peer_timeout: Duration,
     /// How this side calls evfab
     #[arg(long, value_name = "API", default_value = "poll")]

@@ -9,8 +9,8 @@ use evfab_api::aio::ConnectError;
 use evfab_conformance::measure::{Pattern, Workload};
 use serde::Deserialize;
 
-use crate::program::{Api, BenchSide, Kind, OwnTask};
-use crate::values::A_YEAR;
+use crate::child_commands::{Api, BenchSide, Kind, OwnTask};
+use crate::option_values::A_YEAR;
 
 const MAGIC: &[u8] = b"evfb";
 const VERSION: u8 = 1;

@@ -12,8 +12,8 @@ use evfab_conformance::measure::{ChannelOpener, Measurement};
 
 use super::fragments;
 use super::plan::{Plan, explain_refusal};
+use crate::child_commands::Api;
 use crate::output::Output;
-use crate::program::Api;
 
 pub(super) const NO_LINKS: &str = "a link has no futures; use --api poll or --api erased";
 const RETRY_EVERY: Duration = Duration::from_millis(200);

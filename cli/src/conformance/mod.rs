@@ -15,7 +15,7 @@ use self::progress::Progress;
 use crate::backend::BackendArgs;
 use crate::output::Output;
 use crate::ranks::{PairArgs, RankArgs};
-use crate::{files, values};
+use crate::{files, option_values};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -58,10 +58,10 @@ struct LinkArgs {
     #[arg(long, conflicts_with = "filter")]
     links_only: bool,
     /// Fail a link on which half a round trip takes more microseconds
-    #[arg(long, value_name = "US", value_parser = values::positive)]
+    #[arg(long, value_name = "US", value_parser = option_values::positive)]
     max_latency: Option<f64>,
     /// Fail a link that carries fewer gigabits a second in either direction
-    #[arg(long, value_name = "GBIT", value_parser = values::positive)]
+    #[arg(long, value_name = "GBIT", value_parser = option_values::positive)]
     min_bandwidth: Option<f64>,
 }
 

@@ -9,8 +9,8 @@ use evfab_cluster::{Coordinator, Failure, Membership, Task, stderr};
 use super::processes::{Hosts, supervise};
 use super::settings::Settings;
 use crate::backend::BackendArgs;
+use crate::child_commands::OwnTask;
 use crate::output::Output;
-use crate::program::OwnTask;
 
 struct Ranks<'a> {
     coordinator: &'a Coordinator,

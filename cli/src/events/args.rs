@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use evfab_api::Address;
 
+use crate::option_values;
 use crate::ranks::{PairArgs, RankArgs};
-use crate::values;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -17,7 +17,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=65536), conflicts_with_all = ["rank", "ranks", "listen", "connect"])]
     pub(super) nodes: Option<u32>,
     /// End the run after this time, which is virtual on the simulator
-    #[arg(long, value_name = "S", value_parser = values::seconds, conflicts_with = "events")]
+    #[arg(long, value_name = "S", value_parser = option_values::seconds, conflicts_with = "events")]
     pub(super) seconds: Option<Duration>,
     /// End the run after this many events, over all nodes
     #[arg(long, value_name = "N")]
@@ -50,13 +50,13 @@ pub(crate) struct Args {
 #[command(next_help_heading = "Workload")]
 pub(super) struct WorkloadArgs {
     /// Mean bytes in a fragment's payload [default: 200]
-    #[arg(long, value_name = "N", value_parser = values::bytes)]
+    #[arg(long, value_name = "N", value_parser = option_values::bytes)]
     pub(super) size: Option<usize>,
     /// Their standard deviation [default: a tenth of the size]
-    #[arg(long, value_name = "N", value_parser = values::bytes)]
+    #[arg(long, value_name = "N", value_parser = option_values::bytes)]
     pub(super) std_dev: Option<usize>,
     /// The longest fragment, with its 24-byte header [default: 240, or to fit --size]
-    #[arg(long, value_name = "N", value_parser = values::bytes)]
+    #[arg(long, value_name = "N", value_parser = option_values::bytes)]
     pub(super) max_fragment: Option<usize>,
     /// Events whose fragments share a message [default: 600]
     #[arg(long, value_name = "N")]
@@ -79,13 +79,13 @@ pub(super) struct WorkloadArgs {
 #[command(next_help_heading = "Failures")]
 pub(super) struct FailureArgs {
     /// Silence after which a node counts as dead [default: 3]
-    #[arg(long = "peer-timeout", alias = "liveness", value_name = "S", value_parser = values::time_limit)]
+    #[arg(long = "peer-timeout", alias = "liveness", value_name = "S", value_parser = option_values::time_limit)]
     pub(super) liveness: Option<Duration>,
     /// How long to wait for a living source that supplies nothing [default: 2]
-    #[arg(long = "source-timeout", alias = "deadline", value_name = "S", value_parser = values::seconds)]
+    #[arg(long = "source-timeout", alias = "deadline", value_name = "S", value_parser = option_values::seconds)]
     pub(super) deadline: Option<Duration>,
     /// How long to wait with too few nodes in reach [default: 60]
-    #[arg(long, value_name = "S", value_parser = values::time_limit)]
+    #[arg(long, value_name = "S", value_parser = option_values::time_limit)]
     pub(super) quorum_timeout: Option<Duration>,
     /// The fewest sources with which an event is delivered [default: a majority]
     #[arg(long, value_name = "N")]
@@ -94,7 +94,7 @@ pub(super) struct FailureArgs {
     #[arg(long, value_name = "FILE")]
     pub(super) plan: Option<PathBuf>,
     /// Start a killed process of this host again after this time
-    #[arg(long, value_name = "S", value_parser = values::seconds)]
+    #[arg(long, value_name = "S", value_parser = option_values::seconds)]
     pub(super) restart_after: Option<Duration>,
 }
 

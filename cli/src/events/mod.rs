@@ -2,12 +2,12 @@
 
 mod across;
 mod args;
-mod check;
+mod one_node;
+mod preflight;
 mod processes;
 mod running_node;
 mod settings;
 mod simulated;
-mod single;
 mod view;
 
 use evfab_api::Address;
@@ -97,7 +97,7 @@ fn place(
             (Place::Processes, nodes.unwrap_or(2))
         }
         _ => {
-            let rank = single::find_rank(args, file, listed.len())?;
+            let rank = one_node::find_rank(args, file, listed.len())?;
             (Place::OneNode { rank, addresses: listed.to_vec() }, listed.len())
         }
     })
@@ -131,14 +131,15 @@ pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<
     let outcome = match place {
         Place::Ranks(membership) if args.check => {
             backend.job("events")?;
-            check::journals(&settings, membership.rank..=membership.rank)?;
-            return check::node(open(&settings)?, &settings, false).and_then(|_| show(&settings));
+            preflight::journals(&settings, membership.rank..=membership.rank)?;
+            return preflight::node(open(&settings)?, &settings, false)
+                .and_then(|_| show(&settings));
         }
         Place::Ranks(membership) => {
             return across::run(&membership, settings, start_timeout, backend, output);
         }
         Place::Simulator(profile) => {
-            check::journals(&settings, 0..nodes)?;
+            preflight::journals(&settings, 0..nodes)?;
             let world = World::new(&mut settings, profile, args)?;
             if args.check {
                 return show(&settings);
@@ -147,8 +148,8 @@ pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<
             simulated::run(settings, world)
         }
         Place::Processes => {
-            check::journals(&settings, 0..nodes)?;
-            let info = check::node(open(&settings)?, &settings, false)?;
+            preflight::journals(&settings, 0..nodes)?;
+            let info = preflight::node(open(&settings)?, &settings, false)?;
             if args.check {
                 return show(&settings);
             }
@@ -156,14 +157,14 @@ pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<
             processes::run(settings, backend, info, start_timeout, args.failures.restart_after)
         }
         Place::OneNode { rank, addresses } => {
-            check::addresses(&addresses, rank, speaks_lseb)?;
-            check::journals(&settings, rank..=rank)?;
+            preflight::addresses(&addresses, rank, speaks_lseb)?;
+            preflight::journals(&settings, rank..=rank)?;
             let transport = open(&settings)?;
             if args.check {
-                return check::node(transport, &settings, speaks_lseb)
+                return preflight::node(transport, &settings, speaks_lseb)
                     .and_then(|_| show(&settings));
             }
-            single::run(transport, &settings, addresses, rank, speaks_lseb)
+            one_node::run(transport, &settings, addresses, rank, speaks_lseb)
         }
     };
     let (summary, verdict) = outcome?.judge()?;

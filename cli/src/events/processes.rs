@@ -21,7 +21,7 @@ use super::running_node::{Journal, Report, RunningNode};
 use super::settings::{Settings, failure};
 use super::view::Dashboard;
 use crate::backend::BackendArgs;
-use crate::program::OwnTask;
+use crate::child_commands::OwnTask;
 
 /// Once the run is stopping, a child that reports nothing for this long, and for the liveness
 /// time, hangs and is killed.

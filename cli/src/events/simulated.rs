@@ -13,7 +13,7 @@ use evfab_sim::{Plan, Profile, SimTransport, Simulation};
 use super::running_node::{Journal, RunningNode};
 use super::settings::{Settings, failure};
 use super::view::Dashboard;
-use super::{Args, Outcome, check};
+use super::{Args, Outcome, preflight};
 
 const PORT: u16 = 7000;
 /// Virtual time between two looks at the run.
@@ -51,7 +51,7 @@ impl World {
         let profile = profile.or(plan.profile()).unwrap_or_default();
         // In a simulation of its own, which leaves no trace in the run's.
         let trial = Simulation::with_profile(0, profile);
-        check::node(
+        preflight::node(
             trial.add_node("trial").open_with(&settings.transport_options()),
             settings,
             false,

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::failure::Failure;
 use crate::lines::{self, End, Lines};
 use crate::process::ProcessEvent;
-use crate::program::Assignment;
+use crate::tasks::Assignment;
 
 const MAX_LINE: u64 = 16 << 20;
 const BEATS_PER_TIMEOUT: u32 = 5;

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::lines::{self, Lines};
-use crate::program::Program;
+use crate::tasks::Program;
 
 const PROTOCOL: u32 = 2;
 const MAX_LINE: u64 = 4096;

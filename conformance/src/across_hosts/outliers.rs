@@ -3,8 +3,8 @@
 use evfab_cluster::pairing::Pair;
 
 use crate::Status;
-use crate::figures::{Spread, figure};
 use crate::report::PairCheck;
+use crate::statistics::{Spread, figure};
 
 /// An outlier is worse than the median by this factor.
 const FACTOR: f64 = 2.0;

@@ -9,8 +9,8 @@ use evfab_cluster::{ProcessPair, Task};
 use super::probe::{Measured, Ready, Start};
 use super::{CheckTask, Checking, outliers};
 use crate::Status;
-use crate::figures::figure;
 use crate::report::PairCheck;
+use crate::statistics::figure;
 
 /// For connecting, and for each message.
 const TIME_TO_ANSWER: Duration = Duration::from_secs(5);

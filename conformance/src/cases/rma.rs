@@ -1,4 +1,4 @@
-//! Lines 9, 10 and 11: RMA, its notifications, and what deregistration guarantees.
+//! Lines 9, 10, 11 and 16: RMA, its notifications, deregistration, and a transport without RMA.
 
 use std::rc::Rc;
 

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Role;
 use crate::side::Opener;
-use crate::side_host::Note;
+use crate::side_runtime::Note;
 
 pub(super) const VERSION: u32 = 1;
 pub(super) const MAX_LINE: u64 = 1 << 20;

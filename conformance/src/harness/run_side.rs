@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use crate::side::{Opener, Side};
-use crate::side_host::{LocalFuture, SideHost};
+use crate::side_runtime::{LocalFuture, SideRuntime};
 use crate::verdict::{Failure, Verdict};
 use crate::{Case, Role};
 
@@ -13,11 +13,11 @@ use crate::{Case, Role};
 pub(super) fn run_side(
     case: &Case,
     role: Role,
-    host: Rc<dyn SideHost>,
+    runtime: Rc<dyn SideRuntime>,
     open: Rc<Opener>,
 ) -> LocalFuture<'_, Verdict> {
     Box::pin(async move {
-        let mut side = Side::new(role, host, open, case.options);
+        let mut side = Side::new(role, runtime, open, case.options);
         let played = async {
             side.reopen()?;
             case.body(&mut side).await?;

@@ -13,7 +13,7 @@ use super::Runner;
 use super::protocol::Facts;
 use super::run_side::{describe_hang, describe_panic, run_side};
 use crate::side::Opener;
-use crate::side_host::{Clock, Note, SideHost};
+use crate::side_runtime::{Clock, Note, SideRuntime};
 use crate::{Case, Role};
 
 type World = dyn Fn() -> (Rc<dyn Sleeper>, Rc<Opener>) + Send + Sync;
@@ -24,9 +24,9 @@ struct Shared {
     waits: RefCell<[String; 2]>,
 }
 
-struct SimulatedHost(Rc<Shared>, Role);
+struct SimulatedRuntime(Rc<Shared>, Role);
 
-impl SideHost for SimulatedHost {
+impl SideRuntime for SimulatedRuntime {
     fn clock(&self) -> &Clock {
         &self.0.clock
     }
@@ -69,7 +69,7 @@ fn run_case(world: &World, case: &Case) -> Result<(), String> {
     let (inboxes, waits) = Default::default();
     let shared = Rc::new(Shared { clock: Clock::new(sleeper), inboxes, waits });
     let sides = Role::BOTH.map(|role| {
-        run_side(case, role, Rc::new(SimulatedHost(shared.clone(), role)), open.clone())
+        run_side(case, role, Rc::new(SimulatedRuntime(shared.clone(), role)), open.clone())
     });
     match shared.clock.run(sides.into(), end) {
         Some(verdict) => verdict.map_err(|failure| failure.0),

@@ -17,7 +17,7 @@ use rustix::process::{Signal, getpid, kill_process, set_parent_process_death_sig
 use super::protocol::{self, Facts, Order, Reply};
 use super::run_side::{describe_panic, run_side};
 use crate::side::Opener;
-use crate::side_host::{Clock, Note, SideHost};
+use crate::side_runtime::{Clock, Note, SideRuntime};
 use crate::{Role, Subject, case};
 
 struct Worker {
@@ -47,7 +47,7 @@ impl Worker {
     }
 }
 
-impl SideHost for Worker {
+impl SideRuntime for Worker {
     fn clock(&self) -> &Clock {
         &self.clock
     }

@@ -69,7 +69,7 @@ impl std::fmt::Display for Measurement {
         match self {
             Self::Latency { half_rtt_us, p50_us, p99_us, p999_us, .. } => write!(
                 f,
-                "half a round trip takes {half_rtt_us:.2} µs (p50 {p50_us:.2}, p99 {p99_us:.2}, p99.9 {p999_us:.2})"
+                "half a round trip takes {half_rtt_us:.2} µs on average (p50 {p50_us:.2}, p99 {p99_us:.2}, p99.9 {p999_us:.2})"
             ),
             Self::Throughput { msgs_per_s, gbit_per_s, .. } => {
                 write!(f, "{msgs_per_s:.0} messages a second, {gbit_per_s:.2} Gb/s")

@@ -16,9 +16,9 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod channel_opener;
 mod futures;
 mod measurement;
-mod opener;
 mod payload;
 mod ping_pong;
 mod round_trips;
@@ -30,8 +30,8 @@ use evfab_api::aio::{AsyncChannel, AsyncTransport};
 use evfab_api::{Event, Transport};
 use evfab_cluster::Failure;
 
+pub use self::channel_opener::ChannelOpener;
 pub use self::measurement::Measurement;
-pub use self::opener::ChannelOpener;
 pub use self::ping_pong::PingPong;
 
 /// Empty polls between two looks at the clock.

@@ -4,7 +4,7 @@ use maud::{Markup, html};
 
 use super::{PairCheck, Report};
 use crate::Status;
-use crate::figures::{Spread, figure};
+use crate::statistics::{Spread, figure};
 
 /// With more ranks, a cell stands for a block of them and shows its worst link.
 const MOST_ROWS: usize = 64;

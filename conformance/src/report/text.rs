@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::fmt::Write;
 
 use super::{Finding, PairCheck, Report};
-use crate::figures::{Spread, figure};
+use crate::statistics::{Spread, figure};
 use crate::{Run, Status};
 
 /// Of each kind. The files have them all.

@@ -1,3 +1,5 @@
+//! Received messages, still in their buffer.
+
 use evfab_api::Buffer;
 
 use super::frame::split_batch;

@@ -1,3 +1,5 @@
+//! Why a link failed, or refused a message.
+
 use std::time::Duration;
 
 use super::frame::VERSION;

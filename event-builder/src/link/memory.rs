@@ -1,3 +1,5 @@
+//! A link's registered buffers.
+
 use std::task::Waker;
 
 use evfab_api::{Access, Memory, MemoryRegion, Pool, Transport};

@@ -1,3 +1,5 @@
+//! A link's sizes and times.
+
 use std::time::Duration;
 
 /// The sizes and times of one end of a link. The two ends may differ.

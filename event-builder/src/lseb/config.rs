@@ -1,3 +1,5 @@
+//! Reads LSEB's configuration files.
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::Read;

@@ -1,3 +1,5 @@
+//! A mesh's ranks, and what they must agree on.
+
 use evfab_api::Address;
 
 use crate::link::LinkOptions;

@@ -1,3 +1,5 @@
+//! Carries the readout unit's blocks to their builders.
+
 use evfab_api::{ErrorKind, Parts, Time, Transport};
 
 use super::peers::Peers;

@@ -1,3 +1,5 @@
+//! A source of generated fragments.
+
 use std::time::Duration;
 
 use evfab_api::Time;

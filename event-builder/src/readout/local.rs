@@ -1,3 +1,5 @@
+//! The buffers for a node's own share, which skips the network.
+
 use std::task::{Context, Poll};
 
 use evfab_api::{Buffer, Part, Parts, Pool, Time};

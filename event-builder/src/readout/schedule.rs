@@ -1,3 +1,5 @@
+//! Which node builds a block, and in what order a source sends.
+
 /// Which node builds a block of events, and in which order a source serves the builders.
 ///
 /// All nodes of a run need the same schedule. A round is as many blocks as there are nodes.

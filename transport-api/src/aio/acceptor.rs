@@ -1,3 +1,5 @@
+//! Accepting, as futures.
+
 use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::rc::Rc;

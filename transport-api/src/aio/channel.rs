@@ -1,3 +1,5 @@
+//! A channel's operations, as futures.
+
 use std::cell::RefMut;
 use std::future::poll_fn;
 use std::net::SocketAddr;

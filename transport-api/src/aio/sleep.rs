@@ -1,3 +1,5 @@
+//! Waiting for a time on the transport's clock.
+
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};

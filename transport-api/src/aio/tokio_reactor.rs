@@ -1,3 +1,5 @@
+//! Sleeping in tokio's reactor.
+
 use std::os::fd::OwnedFd;
 use std::task::Poll;
 

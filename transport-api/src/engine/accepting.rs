@@ -14,7 +14,7 @@ impl<P: Provider> Core<P> {
     ) -> Result<(HandleId, SocketAddr), SetupError> {
         let listening =
             self.listeners.listen(&mut self.provider, &mut self.channels, address, context)?;
-        self.scheduler.wake_if_armed();
+        self.schedule.wake_if_armed();
         Ok(listening)
     }
 

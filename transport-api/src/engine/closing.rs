@@ -37,7 +37,7 @@ impl<P: Provider> Core<P> {
             }
             Phase::Closing | Phase::Reaping | Phase::Closed => {}
         }
-        self.scheduler.wake_if_armed();
+        self.schedule.wake_if_armed();
     }
 
     pub(super) fn abort(&mut self, index: usize) {
@@ -45,7 +45,7 @@ impl<P: Provider> Core<P> {
         if !channel.has_ended() {
             let step = if channel.connecting.is_some() { Step::Connect } else { Step::Connected };
             self.tear_down(index, Err(cause::ABORTED.at(step)));
-            self.scheduler.wake_if_armed();
+            self.schedule.wake_if_armed();
         }
     }
 
@@ -133,7 +133,7 @@ impl<P: Provider> Core<P> {
         match (op.sequence(), result) {
             (FENCE, Ok(())) => {
                 channel.fences.done = channel.fences.posted.take().unwrap_or(channel.fences.done);
-                self.scheduler.defer();
+                self.schedule.defer();
             }
             (PEEK, Ok(())) => channel.peeking = false,
             (PEEK, Err(_)) if channel.is_live() => {
@@ -219,7 +219,7 @@ impl<P: Provider> Core<P> {
             self.timers.cancel(timer);
         }
         self.channels.begin_reaping(index);
-        self.scheduler.defer();
+        self.schedule.defer();
     }
 
     pub(super) fn close_endpoint(&mut self, index: usize) {
@@ -236,7 +236,7 @@ impl<P: Provider> Core<P> {
         // No region needs to wait for this endpoint any more.
         channel.kept_mapped.clear();
         channel.fences.wanted = channel.fences.done;
-        self.scheduler.defer();
+        self.schedule.defer();
     }
 
     /// Only notifications can keep the queue from running dry, hence the bound.
@@ -245,7 +245,7 @@ impl<P: Provider> Core<P> {
             if !self.read_completions(None) {
                 break;
             }
-            self.scheduler.found_work();
+            self.schedule.found_work();
         }
     }
 

@@ -99,7 +99,7 @@ impl<P: Provider> Core<P> {
         } else {
             self.budgets.receive.refund(complete_oldest(channel, Queue::Receive, id, len, caller)?)
         };
-        self.scheduler.defer_if(awaited);
+        self.schedule.defer_if(awaited);
         Some(())
     }
 

@@ -29,8 +29,8 @@ impl<P: Provider> Core<P> {
         let id = self.channels.add(context, peer, self.properties.limits.channels, step)?;
         self.channels[id.index()].deadline =
             Some(self.start_timer(timeout, Purpose::Deadline(id.index())));
-        self.scheduler.read_control_soon();
-        self.scheduler.wake_if_armed();
+        self.schedule.read_control_soon();
+        self.schedule.wake_if_armed();
         Ok(id)
     }
 
@@ -68,7 +68,7 @@ impl<P: Provider> Core<P> {
     pub(super) fn attempt(&mut self, index: usize) {
         let channel = &mut self.channels[index];
         let Some(connecting) = &mut channel.connecting else { return };
-        connecting.attempt_began = self.scheduler.now();
+        connecting.attempt_began = self.schedule.now();
         let Some(&peer) = connecting.candidates.get(connecting.tried) else {
             connecting.resolving = true;
             let host = connecting.address.host_name().unwrap_or_default();
@@ -183,7 +183,7 @@ impl<P: Provider> Core<P> {
         let channel = &self.channels[index];
         let failure = match &channel.connecting {
             Some(connecting) => {
-                let young = self.scheduler.now() - connecting.attempt_began < YOUNG_ATTEMPT;
+                let young = self.schedule.now() - connecting.attempt_began < YOUNG_ATTEMPT;
                 let earlier = connecting.failure.filter(|_| young || channel.retry.is_some());
                 let silent = if connecting.resolving {
                     &cause::RESOLVE_TIMEOUT

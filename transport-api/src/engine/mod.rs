@@ -7,6 +7,7 @@
 //! while that is borrowed. Memory that the provider may still use must then leak rather than come free.
 
 mod accepting;
+mod back_pressure;
 mod closing;
 mod completions;
 mod connecting;
@@ -17,7 +18,6 @@ mod handles;
 mod posting;
 mod receive_refill;
 mod registering;
-mod room;
 mod state;
 mod waiting;
 
@@ -30,10 +30,10 @@ use self::state::channels::Channels;
 use self::state::listeners::Listeners;
 use self::state::local_addresses::LocalAddresses;
 use self::state::mailbox::{Dropped, Mailbox};
+use self::state::poll_schedule::PollSchedule;
 use self::state::properties::Properties;
 use self::state::receive_pools::ReceivePools;
 use self::state::regions::Regions;
-use self::state::scheduler::Scheduler;
 use self::state::timers::Timers;
 use crate::provider::{Batch, ControlEvent, Provider};
 use crate::{Event, EventKind, HandleId, Step, Time, TransportCounters, TransportInfo};
@@ -51,7 +51,7 @@ struct Core<P: Provider> {
     local_addresses: LocalAddresses,
     budgets: Budgets,
     timers: Timers,
-    scheduler: Scheduler,
+    schedule: PollSchedule,
     mailbox: Arc<Mailbox>,
     /// What the provider's completion queue has just given.
     batch: Batch,
@@ -61,7 +61,7 @@ struct Core<P: Provider> {
 
 impl<P: Provider> Core<P> {
     fn new(provider: P, info: &TransportInfo) -> Self {
-        let scheduler = Scheduler::new(provider.sleeper());
+        let schedule = PollSchedule::new(provider.sleeper());
         Self {
             properties: Properties::new(&provider, info),
             provider,
@@ -72,8 +72,8 @@ impl<P: Provider> Core<P> {
             local_addresses: LocalAddresses::default(),
             budgets: Budgets::new(info.limits.in_flight),
             timers: Timers::default(),
-            mailbox: Arc::new(Mailbox::new(scheduler.waker().clone())),
-            scheduler,
+            mailbox: Arc::new(Mailbox::new(schedule.waker().clone())),
+            schedule,
             batch: Batch::new(),
             events: Vec::new(),
         }
@@ -82,24 +82,24 @@ impl<P: Provider> Core<P> {
     #[inline(always)]
     fn poll(&mut self, events: &mut Vec<Event>) -> usize {
         let before = events.len();
-        self.scheduler.begin_poll();
+        self.schedule.begin_poll();
         if self.mailbox.has_messages() {
             self.read_mailbox();
         }
         if self.read_completions(Some(events)) {
-            self.scheduler.found_work();
+            self.schedule.found_work();
         } else {
-            self.scheduler.count_empty_poll();
+            self.schedule.count_empty_poll();
         }
         let tick = self.provider.coarse_now();
-        if self.scheduler.service_is_due(tick) {
+        if self.schedule.service_is_due(tick) {
             self.service(tick);
         }
-        if self.scheduler.has_deferred() {
+        if self.schedule.has_deferred() {
             self.do_deferred();
         }
         if !self.events.is_empty() {
-            self.scheduler.found_work();
+            self.schedule.found_work();
             if events.is_empty() {
                 std::mem::swap(events, &mut self.events);
             } else {
@@ -112,11 +112,11 @@ impl<P: Provider> Core<P> {
     /// The part of a poll that costs system calls, and so does not run every time.
     #[inline(never)]
     fn service(&mut self, tick: Time) {
-        if self.scheduler.take_control_turn(tick) {
+        if self.schedule.take_control_turn(tick) {
             self.read_control();
         }
         self.fire_timers();
-        self.scheduler.schedule(tick, self.timers.next_due());
+        self.schedule.plan_service(tick, self.timers.next_due());
     }
 
     #[inline(never)]
@@ -124,7 +124,7 @@ impl<P: Provider> Core<P> {
         while self.channels.has_reaping() {
             self.reap();
         }
-        self.scheduler.clear_deferred();
+        self.schedule.clear_deferred();
         self.regions.retire(&self.channels, &mut self.events);
         self.refill_receives();
         self.announce_shared_room();
@@ -143,10 +143,10 @@ impl<P: Provider> Core<P> {
     fn read_control(&mut self) {
         for _ in 0..CONTROL_BATCH {
             let Some(event) = self.provider.read_control() else { return };
-            self.scheduler.found_work();
+            self.schedule.found_work();
             self.on_control(event);
         }
-        self.scheduler.read_control_soon();
+        self.schedule.read_control_soon();
     }
 
     fn on_control(&mut self, event: ControlEvent) {
@@ -181,7 +181,7 @@ impl<P: Provider> Core<P> {
         }
         let mut totals = TransportCounters::default();
         (totals.channels, totals.traffic) = self.channels.totals();
-        (totals.sleeps, totals.back_offs) = self.scheduler.sleeps();
+        (totals.sleeps, totals.back_offs) = self.schedule.sleeps();
         (totals.regions, totals.registered_bytes) = self.regions.usage();
         totals
     }
@@ -198,7 +198,7 @@ impl<P: Provider> Core<P> {
         }
         self.regions.deregister_all(&mut self.provider, &self.channels);
         self.events.clear();
-        self.mailbox = Arc::new(Mailbox::new(self.scheduler.waker().clone()));
+        self.mailbox = Arc::new(Mailbox::new(self.schedule.waker().clone()));
     }
 }
 

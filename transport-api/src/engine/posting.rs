@@ -152,7 +152,7 @@ impl<P: Provider> Core<P> {
             }
         }
         self.budgets.send.charge(1);
-        self.scheduler.wake_if_armed();
+        self.schedule.wake_if_armed();
         Ok(())
     }
 
@@ -228,7 +228,7 @@ impl<P: Provider> Core<P> {
         if let Err(raw) = posted {
             return Err(self.take_transfer_back(index, step, raw));
         }
-        self.scheduler.wake_if_armed();
+        self.schedule.wake_if_armed();
         Ok(())
     }
 
@@ -306,7 +306,7 @@ impl<P: Provider> Core<P> {
         } else {
             self.queue_receive(index, Payload::Buffer(buffer), token);
         }
-        self.scheduler.wake_if_armed();
+        self.schedule.wake_if_armed();
         Ok(())
     }
 
@@ -321,7 +321,7 @@ impl<P: Provider> Core<P> {
             Ok(()) => self.queue_receive(index, Payload::Parts(parts), token),
             Err(error) => return Err(Refused::new(parts, error)),
         }
-        self.scheduler.wake_if_armed();
+        self.schedule.wake_if_armed();
         Ok(())
     }
 
@@ -388,6 +388,6 @@ impl<P: Provider> Core<P> {
         } else {
             self.on_failure(index, self.properties.dialect.decode_completion(step, raw));
         }
-        self.scheduler.wake_if_armed();
+        self.schedule.wake_if_armed();
     }
 }

@@ -12,15 +12,15 @@ impl<P: Provider> Core<P> {
             return Err(channel.not_open(Step::Receive));
         }
         self.receive_pools.join(channel, pool)?;
-        self.scheduler.defer();
+        self.schedule.defer();
         self.refill_receives();
-        self.scheduler.wake_if_armed();
+        self.schedule.wake_if_armed();
         Ok(())
     }
 
     pub(super) fn on_pooled_buffer_used(&mut self, index: usize) {
         self.receive_pools.on_used(&mut self.channels[index]);
-        self.scheduler.defer();
+        self.schedule.defer();
     }
 
     pub(super) fn refill_receives(&mut self) {
@@ -34,10 +34,10 @@ impl<P: Provider> Core<P> {
                     self.properties.limits.receive_depth
                 };
                 let Some((index, buffer)) =
-                    pool.next_refill(&mut self.channels, depth, self.scheduler.waker())
+                    pool.next_refill(&mut self.channels, depth, self.schedule.waker())
                 else {
                     // Busy polling looks again each time; a sleeper is woken by the pool.
-                    self.scheduler.defer_if(pool.has_empty_channel());
+                    self.schedule.defer_if(pool.has_empty_channel());
                     break;
                 };
                 self.receive_pooled(index, buffer);

@@ -21,8 +21,8 @@ impl<P: Provider> Core<P> {
             .filter(|_| self.properties.quirks.contains(Quirks::RMA_OUTLIVES_REGION));
         let fence = at_risk.map_or(0, |memory| self.fence_every_channel(memory));
         self.regions.retire_after(fence, region, released);
-        self.scheduler.defer();
-        self.scheduler.wake_if_armed();
+        self.schedule.defer();
+        self.schedule.wake_if_armed();
     }
 
     /// A fence's acknowledgement follows whatever transfer the peer had begun. That includes

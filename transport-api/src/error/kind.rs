@@ -1,3 +1,5 @@
+//! The kinds of error, and the steps in which they happen.
+
 /// The class of an [`Error`](crate::Error).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]

@@ -1,3 +1,5 @@
+//! A provider's own numbers for a failure.
+
 use std::fmt;
 
 /// A provider's own report of a failure, as it gave it.

@@ -1,3 +1,5 @@
+//! Exclusive use of a piece of registered memory.
+
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;

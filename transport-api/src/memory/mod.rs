@@ -8,11 +8,11 @@ mod allocation;
 #[allow(unsafe_code)]
 mod buffer;
 mod free_list;
-mod memory_region;
 mod parts;
 #[allow(unsafe_code)]
 mod pool;
 mod region;
+mod region_trait;
 mod remote;
 mod ring;
 mod segment;
@@ -22,11 +22,11 @@ mod slice;
 
 pub use allocation::Memory;
 pub use buffer::Buffer;
-pub use memory_region::MemoryRegion;
 pub use parts::{Part, Parts};
 pub use pool::{Pool, ReceivePool};
 pub use region::Region;
 pub(crate) use region::{Backing, Released, Stamp};
+pub use region_trait::MemoryRegion;
 pub use remote::RemoteHandle;
 pub use ring::Ring;
 pub use segment::{RemoteAddress, Segment};

@@ -1,3 +1,5 @@
+//! Several pieces of memory as one message.
+
 use std::cell::RefCell;
 use std::ops::{Deref, DerefMut};
 

@@ -1,3 +1,5 @@
+//! Buffers of one size, and pools that channels share for receives.
+
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::task::{Context, Poll};

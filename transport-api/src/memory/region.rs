@@ -1,3 +1,5 @@
+//! The engine's registered region, and the claims on its ranges.
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::ptr::NonNull;

@@ -1,3 +1,5 @@
+//! What a peer needs for RMA, and its form as bytes.
+
 use bytes::{Buf, BufMut};
 
 use super::Access;

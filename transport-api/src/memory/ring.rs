@@ -1,3 +1,5 @@
+//! Sending in place from a ring that something else fills.
+
 use std::collections::VecDeque;
 use std::task::{Context, Poll};
 

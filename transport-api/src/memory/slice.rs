@@ -1,3 +1,5 @@
+//! A piece of registered shared memory.
+
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};

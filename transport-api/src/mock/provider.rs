@@ -1,3 +1,5 @@
+//! A mock of the `Provider` trait.
+
 use std::net::SocketAddr;
 use std::rc::Rc;
 

@@ -169,14 +169,6 @@ pub enum ControlEvent {
         /// Whose peer.
         channel: HandleId,
     },
-    /// A failure that the provider had to take out of the completion queue outside
-    /// [`read_completions`](super::Provider::read_completions).
-    OperationFailed {
-        /// Which.
-        op: OpId,
-        /// The numbers.
-        raw: RawError,
-    },
     /// An error entry.
     Error {
         /// The endpoint or listener; [`HandleId::TRANSPORT`] if the queue itself failed.
@@ -185,5 +177,13 @@ pub enum ControlEvent {
         raw: RawError,
         /// The error data, which for a rejection is the peer's.
         data: Vec<u8>,
+    },
+    /// A failure that the provider had to take out of the completion queue outside
+    /// [`read_completions`](super::Provider::read_completions).
+    OperationFailed {
+        /// Which.
+        op: OpId,
+        /// The numbers.
+        raw: RawError,
     },
 }

@@ -6,12 +6,12 @@
 
 mod decode;
 mod entry;
-mod faults;
+mod fault_handle;
 #[allow(unsafe_code)]
-mod faulty;
-#[allow(unsafe_code)]
-mod interface;
+mod faulty_provider;
 mod os_sleeper;
+#[allow(unsafe_code)]
+mod provider_trait;
 #[allow(unsafe_code)]
 mod registration;
 mod sleeper;
@@ -19,10 +19,10 @@ mod wake_state;
 
 pub use decode::{Dialect, errno};
 pub use entry::{Batch, ControlEvent, Entry, OpId, Polled, Registered, SendMode};
-pub use faults::Faults;
-pub use faulty::Faulty;
-pub use interface::{Provider, Quirks};
+pub use fault_handle::Faults;
+pub use faulty_provider::Faulty;
 pub use os_sleeper::OsSleeper;
+pub use provider_trait::{Provider, Quirks};
 pub use registration::RegistrationFailure;
 pub(crate) use registration::check_mapping;
 pub use sleeper::{Armed, Sleep, Sleeper};

@@ -1,3 +1,5 @@
+//! The trait for a provider's clock and its way to sleep.
+
 use std::os::fd::BorrowedFd;
 use std::task::Waker;
 

@@ -125,7 +125,11 @@ fn stays_mapped(refuses_to_close: bool) -> bool {
     drop((channel, region, memory));
     drop(rig.events());
     assert_eq!(rig.pool.count() - rig.pool.available(), usize::from(refuses_to_close));
+    let script = rig.script.clone();
+    rig.calls();
     drop(rig);
+    // The receive is still in flight on the pool's region.
+    assert_eq!(script.calls.take().is_empty(), refuses_to_close);
     std::fs::read_to_string("/proc/self/maps").unwrap().contains(file.path().to_str().unwrap())
 }
 

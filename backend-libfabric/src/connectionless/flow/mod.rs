@@ -17,7 +17,7 @@ use evfab_api::provider::{Batch, Entry, OpId};
 pub(super) use self::sending::Work;
 use super::frame::{Header, Kind, Mark, Reach};
 use super::pull::{Lease, Ranges, Source};
-use super::spans::Spans;
+use super::user_memory::Spans;
 
 const WINDOW: u64 = 64;
 /// Reads that a target has not answered in full.

@@ -7,7 +7,7 @@ use super::{Flow, Halt, MAX_READS, WINDOW};
 use crate::connectionless::frame::{Header, Kind, Reach};
 use crate::connectionless::pull::{MOST_AT_ONCE, Ranges};
 use crate::connectionless::regions::Regions;
-use crate::connectionless::spans::Spans;
+use crate::connectionless::user_memory::Spans;
 
 /// Beside a copy of this many bytes, its system call costs next to nothing. It also keeps a call
 /// far below the 2 GiB that the kernel copies at most.

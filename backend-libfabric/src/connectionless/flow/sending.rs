@@ -7,7 +7,7 @@ use super::{Flow, Halt, MAX_READS, Reading, Unacknowledged, WINDOW, Wire};
 use crate::connectionless::frame::{Kind, Reach};
 use crate::connectionless::pull::Ranges;
 use crate::connectionless::regions::Regions;
-use crate::connectionless::spans::Spans;
+use crate::connectionless::user_memory::Spans;
 
 /// Up to this many frames, copying a message is faster than the system call that pulls it.
 const PULL_ABOVE_FRAMES: usize = 2;

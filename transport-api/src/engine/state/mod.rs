@@ -7,9 +7,9 @@ pub(super) mod listeners;
 pub(super) mod local_addresses;
 pub(super) mod mailbox;
 pub(super) mod op_queue;
+pub(super) mod poll_schedule;
 pub(super) mod properties;
 pub(super) mod receive_pools;
 #[allow(unsafe_code)]
 pub(super) mod regions;
-pub(super) mod scheduler;
 pub(super) mod timers;

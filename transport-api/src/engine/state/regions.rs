@@ -111,10 +111,14 @@ impl<P: Provider> Registering<'_, P> {
         if memory.is_foreign() && segment.len > 0 {
             check_mapping(segment, access).map_err(|failure| failure.explain(segment.len))?;
         }
-        // SAFETY: shared memory lends no references. With a remote right, `record` keeps a clone
-        // until `retire` or `deregister_all` knows that no peer can reach it.
-        let registered = unsafe { self.register_segment(segment, access) }?;
-        Ok(self.record(Backing::Shared(memory.clone()), segment.len, access, registered))
+        // If the provider panics, peers may reach the memory for ever.
+        let leaked_on_panic = ManuallyDrop::new(memory.clone());
+        // SAFETY: shared memory lends no references, and an operation's slices keep it mapped. With a
+        // remote right, `record` keeps a clone until no peer can reach it. Where a fence does not show
+        // that, each channel keeps another until its endpoint has closed.
+        let registered = unsafe { self.register_segment(segment, access) };
+        let (memory, registered) = (ManuallyDrop::into_inner(leaked_on_panic), registered?);
+        Ok(self.record(Backing::Shared(memory), segment.len, access, registered))
     }
 
     /// # Safety
@@ -231,8 +235,10 @@ impl Regions {
     pub(crate) fn deregister_all(&mut self, provider: &mut impl Provider, channels: &Channels) {
         assert!(channels.are_closed_for_good());
         for id in self.live.iter().map(|(_, record)| record.id).collect::<Vec<_>>() {
-            // SAFETY: every channel is closed, and no other can be opened.
-            unsafe { self.deregister(provider, id) };
+            if !self.leak_exposed {
+                // SAFETY: every endpoint has closed, none failed to, and no other can be opened.
+                unsafe { self.deregister(provider, id) };
+            }
         }
         for Record { exposed, .. } in std::mem::take(&mut self.live).drain() {
             self.let_go(exposed);

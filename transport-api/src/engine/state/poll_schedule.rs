@@ -17,7 +17,7 @@ const MOST_FRUITLESS_TRIES: u32 = 16;
 const SHORTEST_BACK_OFF: Duration = Duration::from_micros(50);
 const LONGEST_BACK_OFF: Duration = Duration::from_millis(10);
 
-pub(crate) struct Scheduler {
+pub(crate) struct PollSchedule {
     sleeper: Rc<dyn Sleeper>,
     waker: Waker,
     /// The caller was told that it may sleep, and has not polled since.
@@ -35,7 +35,7 @@ pub(crate) struct Scheduler {
     back_offs: u64,
 }
 
-impl Scheduler {
+impl PollSchedule {
     pub(crate) fn new(sleeper: Rc<dyn Sleeper>) -> Self {
         Self {
             waker: sleeper.waker(),
@@ -121,7 +121,7 @@ impl Scheduler {
         (self.countdown, self.next_service) = (0, Time::ZERO);
     }
 
-    pub(crate) fn schedule(&mut self, tick: Time, next_timer: Time) {
+    pub(crate) fn plan_service(&mut self, tick: Time, next_timer: Time) {
         self.next_service =
             if self.countdown > 0 { tick + Duration::from_nanos(1) } else { Time::ZERO };
         self.expect_timer(next_timer);

@@ -1,3 +1,5 @@
+//! A provider that wraps another, and applies the injected faults.
+
 use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;

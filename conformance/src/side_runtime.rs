@@ -20,7 +20,7 @@ pub(crate) enum Note {
     Finished,
 }
 
-pub(crate) trait SideHost {
+pub(crate) trait SideRuntime {
     fn clock(&self) -> &Clock;
     fn send(&self, note: Note);
     fn receive(&self) -> Option<Note>;

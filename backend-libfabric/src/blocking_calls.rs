@@ -18,12 +18,12 @@ struct State<T> {
     threads: usize,
 }
 
-pub(crate) struct Offload<T> {
+pub(crate) struct BlockingCalls<T> {
     state: Arc<Mutex<State<T>>>,
     waker: Waker,
 }
 
-impl<T: Send + 'static> Offload<T> {
+impl<T: Send + 'static> BlockingCalls<T> {
     /// `waker` is woken for each result.
     pub(crate) fn new(waker: Waker) -> Self {
         let state = State { jobs: VecDeque::new(), results: VecDeque::new(), threads: 0 };
@@ -67,7 +67,7 @@ fn work<T>(shared: &Mutex<State<T>>, waker: &Waker) {
     state.threads -= 1;
 }
 
-impl<T> Drop for Offload<T> {
+impl<T> Drop for BlockingCalls<T> {
     fn drop(&mut self) {
         let unstarted = std::mem::take(&mut lock(&self.state).jobs);
         drop(unstarted);
@@ -83,16 +83,17 @@ mod tests {
 
     #[test]
     fn a_call_does_not_wait_for_hundreds_that_block() {
-        let (offload, gate) = (Offload::new(Waker::noop().clone()), Arc::new(RwLock::new(())));
+        let (blocking_calls, gate) =
+            (BlockingCalls::new(Waker::noop().clone()), Arc::new(RwLock::new(())));
         let _closed = gate.write().unwrap();
         for gate in std::iter::repeat_n(gate.clone(), 300) {
-            offload.run(move || gate.read().map(|_| "dead").unwrap_or_default());
+            blocking_calls.run(move || gate.read().map(|_| "dead").unwrap_or_default());
         }
-        offload.run(|| "living");
+        blocking_calls.run(|| "living");
         let began = Instant::now();
-        while !offload.has_results() && began.elapsed() < Duration::from_secs(60) {
+        while !blocking_calls.has_results() && began.elapsed() < Duration::from_secs(60) {
             std::thread::yield_now();
         }
-        assert_eq!(offload.next_result(), Some("living"));
+        assert_eq!(blocking_calls.next_result(), Some("living"));
     }
 }

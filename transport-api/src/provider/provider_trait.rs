@@ -1,3 +1,5 @@
+//! The trait that a backend implements, and its quirks.
+
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 

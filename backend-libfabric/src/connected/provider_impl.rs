@@ -291,7 +291,7 @@ unsafe impl Provider for Connected {
 
     fn try_wait(&mut self) -> bool {
         let listeners = self.listeners.iter().filter_map(Listener::queue);
-        !self.offload.has_results()
+        !self.blocking_calls.has_results()
             && self.shutdown_due.is_none()
             && self.failures.is_empty()
             && (!self.wakes() || self.completions.try_wait(listeners.chain([&*self.events])))

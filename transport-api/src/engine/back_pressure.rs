@@ -17,7 +17,7 @@ const MAX_RETRIES: u32 = 60;
 impl<P: Provider> Core<P> {
     #[inline]
     pub(super) fn refund(&mut self, queue: Queue, operations: usize) {
-        self.scheduler.defer_if(self.budgets.of(queue).refund(operations));
+        self.schedule.defer_if(self.budgets.of(queue).refund(operations));
     }
 
     /// Notes that the user is owed a `Room` event.
@@ -70,7 +70,7 @@ impl<P: Provider> Core<P> {
                     self.announce_room(index, queue);
                 }
             }
-            self.scheduler.defer_if(self.budgets.of(queue).has_room_for_waiting());
+            self.schedule.defer_if(self.budgets.of(queue).has_room_for_waiting());
         }
     }
 

@@ -12,7 +12,7 @@ use evfab_api::{Access, Address, Call, HandleId, RawError, SetupError, Step, Tim
 use super::channels::Stage;
 use super::flow::Work;
 use super::frame::Reach;
-use super::spans::Spans;
+use super::user_memory::Spans;
 use super::{Connectionless, pull};
 use crate::os::resolve;
 

@@ -1,3 +1,5 @@
+//! The handle through which a test injects faults into a running transport.
+
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::ops::Range;
