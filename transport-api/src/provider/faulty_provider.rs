@@ -82,7 +82,6 @@ unsafe impl<P: Provider> Provider for Faulty<P> {
         fn quirks(&self) -> Quirks;
         fn sleeper(&self) -> Rc<dyn Sleeper>;
         fn coarse_now(&self) -> Time;
-        fn was_used(&self) -> bool;
         fn handle_on(&self, channel: HandleId, handle: RemoteHandle) -> RemoteHandle;
         fn source_for(&self, peer: SocketAddr) -> Option<IpAddr>;
         fn has_address(&self, ip: IpAddr) -> bool;
@@ -98,6 +97,10 @@ unsafe impl<P: Provider> Provider for Faulty<P> {
         fn disconnect(&mut self, channel: HandleId);
         fn peek(&mut self, channel: HandleId, op: OpId) -> Result<(), RawError>;
         fn discard(&mut self, channel: HandleId, op: OpId) -> Result<(), RawError>;
+    }
+
+    fn was_used(&self) -> bool {
+        self.inner.was_used() || !self.failed_connects.is_empty() || !self.failed.is_empty()
     }
 
     unsafe fn register(
