@@ -1,9 +1,13 @@
 //! Why a node or a mesh could not start or go on.
 
+use std::fmt;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 use std::time::Duration;
 
 use evfab_api::SetupError;
 
+use crate::Losses;
 use crate::mesh::{Refusal, Trouble};
 
 /// Absent ranks that a message names; the others are counted.
@@ -28,7 +32,8 @@ pub enum Error {
         /// Why.
         refusal: Refusal,
     },
-    /// Too few nodes were in reach for longer than [`Config::quorum_timeout`](crate::Config::quorum_timeout).
+    /// Too few nodes were in reach for longer than [`Config::quorum_timeout`](crate::Config::quorum_timeout),
+    /// or when the run was stopped.
     #[error("too few nodes are in reach after {waited:?}{}", describe(absent))]
     #[non_exhaustive]
     TooFewNodes {
@@ -40,6 +45,56 @@ pub enum Error {
     /// An LSEB run cannot go on, as its protocol has no recovery.
     #[error("the LSEB run has ended: {0}")]
     LsebRunEnded(String),
+    /// The source called [`Packer::fail`](crate::Packer::fail). The node has retired from the run.
+    #[error("the source failed: {0}")]
+    Source(Cause),
+    /// The sink called [`Block::fail`](crate::Block::fail), or could not start or end a run.
+    #[error("the sink failed: {0}")]
+    Sink(Cause),
+    /// The run has ended, and with [`Config::fail_on_loss`](crate::Config::fail_on_loss) this
+    /// node's losses make it a failure.
+    #[error(
+        "the run lost data: {incomplete} events are incomplete and {corrupt} corrupt; fragments lost: {losses}"
+    )]
+    #[non_exhaustive]
+    Lost {
+        /// Events that this node delivered without some source.
+        incomplete: u64,
+        /// Events that it delivered with a damaged fragment.
+        corrupt: u64,
+        /// Fragments that it saw lost.
+        losses: Losses,
+    },
+}
+
+/// Any error of a source or a sink. `?` and `into` make one from other errors and from text.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// The error that a source or a sink gave.
+#[derive(Clone)]
+pub struct Cause(Arc<AssertUnwindSafe<BoxError>>);
+
+impl Cause {
+    pub(crate) fn new(error: impl Into<BoxError>) -> Self {
+        Self(Arc::new(AssertUnwindSafe(error.into())))
+    }
+
+    /// The error itself, for instance to downcast it.
+    pub fn error(&self) -> &(dyn std::error::Error + Send + Sync + 'static) {
+        &***self.0
+    }
+}
+
+impl fmt::Debug for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self.error(), f)
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self.error(), f)
+    }
 }
 
 impl From<evfab_api::Error> for Error {

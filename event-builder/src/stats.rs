@@ -1,16 +1,26 @@
-//! What a node has done, and the account of a whole run.
+//! What a node has done in one run.
 
+use std::fmt;
 use std::ops::Range;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// One node's counts since it started.
+use crate::Config;
+
+/// The most ranges in [`Stats::ids_read`].
+const MOST_ID_RANGES: usize = 1024;
+
+/// One node's counts in its current or last run.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Stats {
-    /// Events delivered with a sound fragment from every source.
+    /// The node's rank. Counts that evfab 0.1.0 stored have none.
+    pub rank: Option<usize>,
+    /// The number of the run.
+    pub run_number: u64,
+    /// Events delivered with a sound fragment from every source that is not sparse.
     pub events_built: u64,
     /// Events delivered without some source's fragment.
     pub events_incomplete: u64,
@@ -18,6 +28,14 @@ pub struct Stats {
     pub events_corrupt: u64,
     /// From the first event that the source supplied to the last.
     pub events_read: Option<Range<u64>>,
+    /// How many fragments it supplied.
+    pub fragments_read: u64,
+    /// Whether it may leave ids out, so that the span of `events_read` is no count of events.
+    pub has_gaps: bool,
+    /// The ids that it supplied, while they make up at most 1,024 ranges.
+    pub ids_read: Option<Vec<Range<u64>>>,
+    /// The fragments that this node saw lost, by cause.
+    pub losses: Losses,
     /// Messages that the builder dropped: too late, or with too few others of their block.
     pub messages_dropped: u64,
     /// Messages that the readout dropped, as their builder had died or had moved on.
@@ -45,46 +63,86 @@ pub struct PeerStats {
     pub stalls: u64,
     /// How long they waited in all.
     pub stalled_for: Duration,
+    /// Its fragments that this node's sink took.
+    pub fragments_delivered: u64,
+    /// Events that this node delivered without word from it on whether it had a fragment.
+    pub events_unheard: u64,
 }
 
-impl Stats {
-    pub(crate) fn new(nodes: usize) -> Self {
-        Self { peers: vec![PeerStats::default(); nodes], ..Self::default() }
+/// Fragments that reached no sink, by cause.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Losses {
+    /// They were at a node, or on a link, that failed. A source counts all that the builder had not
+    /// confirmed, some of which may have been delivered. An [`Account`](crate::Account) is exact.
+    pub in_flight: u64,
+    /// Their source had no builder to send them to, or was stopped first.
+    pub unsent: u64,
+    /// Their events had been built without them, or their ids did not ascend.
+    pub late: u64,
+    /// Their builder had heard from too few sources to deliver.
+    pub no_majority: u64,
+    /// Their sink failed, hung, or was stopped first.
+    pub not_taken: u64,
+    /// They could not be found in a damaged message.
+    pub damaged: u64,
+}
+
+impl Losses {
+    /// The sum over all causes.
+    pub fn total(&self) -> u64 {
+        self.by_cause().iter().map(|(count, _)| count).sum()
+    }
+
+    fn by_cause(&self) -> [(u64, &'static str); 6] {
+        [
+            (self.in_flight, "with a node or link that failed"),
+            (self.unsent, "never sent"),
+            (self.late, "too late for their events"),
+            (self.no_majority, "without a majority of the sources"),
+            (self.not_taken, "not taken by their sink"),
+            (self.damaged, "in damaged messages"),
+        ]
     }
 }
 
-/// What became of the events of a run.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Account {
-    /// Events from the first that any source supplied to the last.
-    pub total: u64,
-    /// Delivered whole.
-    pub built: u64,
-    /// Delivered without some source.
-    pub incomplete: u64,
-    /// Delivered with a damaged fragment.
-    pub corrupt: u64,
-    /// Delivered nowhere. During a run this includes the events that are on their way.
-    pub lost: u64,
+impl fmt::Display for Losses {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let causes = self.by_cause().into_iter().filter(|(count, _)| *count > 0);
+        let causes: Vec<_> = causes.map(|(count, cause)| format!("{count} {cause}")).collect();
+        f.write_str(&if causes.is_empty() { "none".to_owned() } else { causes.join(", ") })
+    }
 }
 
-impl Account {
-    /// Sums the last [`Stats`] of every node, with one entry for each life of a restarted node.
-    pub fn of<'a>(nodes: impl IntoIterator<Item = &'a Stats>) -> Self {
-        let mut account = Self::default();
-        let (mut first, mut end) = (u64::MAX, 0);
-        for stats in nodes {
-            account.built += stats.events_built;
-            account.incomplete += stats.events_incomplete;
-            account.corrupt += stats.events_corrupt;
-            if let Some(read) = &stats.events_read {
-                (first, end) = (first.min(read.start), end.max(read.end));
-            }
+impl Stats {
+    pub(crate) fn new(config: &Config, rank: usize) -> Self {
+        let is_sliced = config.block_span.is_some_and(|span| span != config.block_events as u64);
+        Self {
+            rank: Some(rank),
+            has_gaps: is_sliced || config.sparse.contains(&rank),
+            ids_read: Some(Vec::new()),
+            peers: vec![PeerStats::default(); config.nodes()],
+            ..Self::default()
         }
-        account.total = end.saturating_sub(first);
-        account.lost =
-            account.total.saturating_sub(account.built + account.incomplete + account.corrupt);
-        account
+    }
+
+    /// Whether this node saw no fragment lost, and delivered only whole events.
+    pub fn is_lossless(&self) -> bool {
+        self.losses.total() + self.events_incomplete + self.events_corrupt == 0
+    }
+
+    /// Notes `count` fragments, from the first id of `ids` to the last.
+    pub(crate) fn on_read(&mut self, ids: Range<u64>, count: u64) {
+        let read = self.events_read.get_or_insert(ids.clone());
+        *read = read.start.min(ids.start)..read.end.max(ids.end);
+        self.fragments_read += count;
+        let Some(ranges) = &mut self.ids_read else { return };
+        let (is_dense, is_full) = (count == ids.end - ids.start, ranges.len() == MOST_ID_RANGES);
+        match ranges.last_mut() {
+            Some(last) if is_dense && last.end == ids.start => last.end = ids.end,
+            _ if is_dense && !is_full => ranges.push(ids),
+            _ => self.ids_read = None,
+        }
     }
 }

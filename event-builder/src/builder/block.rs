@@ -1,41 +1,19 @@
 //! Built events, as the sink sees them.
 
 use std::ops::Range;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::task::Waker;
 
-use evfab_api::{Buffer, Time};
+use evfab_api::Buffer;
 
-use crate::Fragment;
-use crate::fragment::Index;
-
-/// Takes a node's events, a block at a time and in ascending order. A closure is a sink.
-///
-/// Sources slow down while a sink keeps blocks or is not ready. It must not block the node's
-/// thread for long, as the node then sends no heartbeats: pass blocks to other threads instead.
-pub trait Sink {
-    /// Takes a block. Dropping it, on any thread, frees its buffers for new messages.
-    fn take(&mut self, block: Block);
-
-    /// When it takes the next block; `now` by default. With a later time, or [`Time::NEVER`], it
-    /// is asked again then, or once it has used `waker`.
-    fn ready_at(&mut self, now: Time, waker: &Waker) -> Time {
-        let _ = waker;
-        now
-    }
-}
-
-impl<F: FnMut(Block)> Sink for F {
-    fn take(&mut self, block: Block) {
-        self(block);
-    }
-}
+use super::message::Index;
+use crate::{BoxError, Cause, Fragment};
 
 /// Whether an event has all its fragments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Integrity {
-    /// Every source's fragment is there and passed its checks.
+    /// The fragment of every source that is not sparse is there, and all passed their checks.
     Whole,
     /// Some sources are [missing](BuiltEvent::missing).
     Incomplete,
@@ -43,86 +21,198 @@ pub enum Integrity {
     Corrupt,
 }
 
-/// One source's message.
 #[derive(Debug)]
-pub(super) struct Share {
-    pub(super) source: usize,
+pub(super) struct Message {
     pub(super) buffer: Buffer,
     pub(super) index: Index,
 }
 
-/// Tells the node that buffers have come back.
+/// The part of one source's message that belongs to a block.
+#[derive(Debug)]
+pub(super) struct Share {
+    pub(super) source: usize,
+    pub(super) is_sparse: bool,
+    pub(super) message: Arc<Message>,
+    pub(super) positions: Range<usize>,
+}
+
+impl Share {
+    fn listed(&self) -> Option<&[u64]> {
+        Some(&self.message.index.listed.as_ref()?[self.positions.clone()])
+    }
+}
+
+/// The events in a range of ids.
+#[derive(Debug)]
+pub(super) struct Contents {
+    covered: Range<u64>,
+    /// The ids of the events, or `None` if every covered id is one.
+    listed: Option<Vec<u64>>,
+    /// Sorted by source.
+    pub(super) shares: Vec<Share>,
+    /// The sources that are not sparse.
+    required: Arc<[usize]>,
+    pub(super) unheard: Vec<usize>,
+    is_whole: bool,
+}
+
+impl Contents {
+    /// Each share covers all of `covered`.
+    pub(super) fn new(
+        covered: Range<u64>,
+        shares: Vec<Share>,
+        required: Arc<[usize]>,
+        unheard: Vec<usize>,
+    ) -> Self {
+        let listed = shares.iter().all(|share| share.listed().is_some()).then(|| {
+            let mut lists: Vec<_> = shares.iter().filter_map(Share::listed).collect();
+            lists.dedup();
+            let mut ids = lists.concat();
+            ids.sort();
+            ids.dedup();
+            ids
+        });
+        let mut contents = Self { covered, listed, shares, required, unheard, is_whole: false };
+        let is_full = |share: &&Share| !share.is_sparse && share.positions.len() == contents.len();
+        contents.is_whole = contents.is_sound()
+            && contents.shares.iter().filter(is_full).count() == contents.required.len();
+        contents
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.listed.as_ref().map_or((self.covered.end - self.covered.start) as usize, Vec::len)
+    }
+
+    fn is_sound(&self) -> bool {
+        self.shares.iter().all(|share| share.message.index.is_sound())
+    }
+
+    fn id(&self, position: usize) -> u64 {
+        self.listed.as_ref().map_or(self.covered.start + position as u64, |ids| ids[position])
+    }
+
+    fn events(&self) -> impl Iterator<Item = BuiltEvent<'_>> {
+        (0..self.len()).map(|position| BuiltEvent { contents: self, id: self.id(position) })
+    }
+
+    /// How many events are whole, incomplete and corrupt.
+    pub(super) fn count_by_integrity(&self) -> [u64; 3] {
+        let mut counts = [0; 3];
+        let present = || self.shares.iter().filter(|share| !share.is_sparse).count();
+        if self.is_whole {
+            counts[Integrity::Whole as usize] = self.len() as u64;
+        } else if self.is_sound() && present() < self.required.len() {
+            counts[Integrity::Incomplete as usize] = self.len() as u64;
+        } else {
+            self.events().for_each(|event| counts[event.integrity() as usize] += 1);
+        }
+        counts
+    }
+}
+
+/// What comes back from the sink, on any thread.
 #[derive(Debug)]
 pub(super) struct Returns {
+    /// Something has come back since the node last looked.
     pub(super) pending: AtomicBool,
+    /// Blocks that the sink has not dropped yet.
+    pub(super) kept: AtomicUsize,
+    pub(super) failed: Mutex<Vec<(Contents, Cause)>>,
     pub(super) waker: Waker,
 }
 
 #[derive(Debug)]
-pub(super) struct ReturnOnDrop(pub(super) Arc<Returns>);
+struct ReturnOnDrop(Arc<Returns>);
 
 impl Drop for ReturnOnDrop {
     fn drop(&mut self) {
+        self.0.kept.fetch_sub(1, Ordering::Relaxed);
         self.0.pending.store(true, Ordering::Release);
         self.0.waker.wake_by_ref();
     }
 }
 
-/// Consecutive events, in the buffers that received their fragments.
+/// The events of a range of ids, in the buffers that received their fragments.
+///
+/// The range is a block of the run, or part of one if a source sent it in several messages.
 #[derive(Debug)]
 pub struct Block {
-    pub(super) ids: Range<u64>,
-    pub(super) nodes: usize,
-    /// Sorted by source.
-    pub(super) shares: Vec<Share>,
-    /// Every source has a sound fragment of every event.
-    pub(super) is_whole: bool,
+    contents: Contents,
     /// The last field, so that it is dropped after the buffers.
-    pub(super) _on_drop: ReturnOnDrop,
+    on_drop: ReturnOnDrop,
 }
 
 impl Block {
-    /// The ids of its events.
+    pub(super) fn new(contents: Contents, returns: &Arc<Returns>) -> Self {
+        returns.kept.fetch_add(1, Ordering::Relaxed);
+        Self { contents, on_drop: ReturnOnDrop(returns.clone()) }
+    }
+
+    /// From the id of its first event to the id after its last. Ids that no source had are no events.
     pub fn ids(&self) -> Range<u64> {
-        self.ids.clone()
+        self.contents.id(0)..self.contents.id(self.event_count() - 1) + 1
+    }
+
+    /// How many events it has: at least 1.
+    pub fn event_count(&self) -> usize {
+        self.contents.len()
     }
 
     /// Whether all its events are [whole](Integrity::Whole).
     pub fn is_whole(&self) -> bool {
-        self.is_whole
+        self.contents.is_whole || self.events().all(|event| event.integrity() == Integrity::Whole)
     }
 
     /// Its events, in order.
     pub fn events(&self) -> impl Iterator<Item = BuiltEvent<'_>> {
-        (0..self.ids().count()).map(|position| BuiltEvent { block: self, position })
+        self.contents.events()
     }
 
-    /// Each source's message as it arrived, fragment headers included, to store in one write.
+    /// Each source's fragments as they arrived, headers included, to store in one write.
     pub fn messages(&self) -> impl Iterator<Item = (usize, &[u8])> {
-        self.shares.iter().map(|share| (share.source, &share.buffer[..]))
+        self.contents.shares.iter().filter_map(|share| {
+            let Message { buffer, index } = &*share.message;
+            let is_last = index.covered.end == self.contents.covered.end;
+            let end = if is_last { buffer.len() } else { index.offset(share.positions.end) };
+            Some((share.source, &buffer[index.offset(share.positions.start)..end]))
+                .filter(|(_, bytes)| !bytes.is_empty())
+        })
+    }
+
+    /// The sources that gave no word on these ids, as they were dead, cut off or silent. For a
+    /// sparse source, this tells a fragment that is lacking from one that never was.
+    pub fn unheard(&self) -> &[usize] {
+        &self.contents.unheard
+    }
+
+    /// Gives the block back because the sink has failed, from any thread. Its events count as lost,
+    /// the node leaves the run, and the run ends there with [`Error::Sink`](crate::Error::Sink).
+    pub fn fail(self, error: impl Into<BoxError>) {
+        let mut failed = self.on_drop.0.failed.lock().unwrap_or_else(PoisonError::into_inner);
+        failed.push((self.contents, Cause::new(error)));
     }
 }
 
 /// One event of a [`Block`].
 #[derive(Clone, Copy, Debug)]
 pub struct BuiltEvent<'a> {
-    block: &'a Block,
-    position: usize,
+    contents: &'a Contents,
+    id: u64,
 }
 
 impl<'a> BuiltEvent<'a> {
     /// Its id.
     pub fn id(self) -> u64 {
-        self.block.ids.start + self.position as u64
+        self.id
     }
 
     /// Whether it has all its fragments.
     pub fn integrity(self) -> Integrity {
-        if self.block.is_whole {
+        if self.contents.is_whole {
             Integrity::Whole
-        } else if self.block.shares.iter().any(|share| share.index.is_damaged(self.position)) {
+        } else if self.contents.shares.iter().any(|share| share.message.index.is_damaged(self.id)) {
             Integrity::Corrupt
-        } else if self.fragments().count() < self.block.nodes {
+        } else if self.missing().next().is_some() {
             Integrity::Incomplete
         } else {
             Integrity::Whole
@@ -131,15 +221,18 @@ impl<'a> BuiltEvent<'a> {
 
     /// Its sound fragments, by ascending source.
     pub fn fragments(self) -> impl Iterator<Item = Fragment<'a>> {
-        self.block.shares.iter().filter_map(move |share| {
-            let payload = &share.buffer[share.index.payload(self.position)?];
-            Some(Fragment { source: share.source, payload })
+        self.contents.shares.iter().filter_map(move |Share { source, message, .. }| {
+            let payload = &message.buffer[message.index.payload(self.id)?];
+            Some(Fragment { source: *source, payload })
         })
     }
 
-    /// The sources that it has no sound fragment of, ascending.
+    /// The sources that it has no sound fragment of, ascending. Sparse ones are never missing.
     pub fn missing(self) -> impl Iterator<Item = usize> + use<'a> {
         let mut present = self.fragments().map(|fragment| fragment.source).peekable();
-        (0..self.block.nodes).filter(move |source| present.next_if_eq(source).is_none())
+        self.contents.required.iter().copied().filter(move |source| {
+            while present.next_if(|other| other < source).is_some() {}
+            present.peek() != Some(source)
+        })
     }
 }

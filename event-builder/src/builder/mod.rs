@@ -1,179 +1,324 @@
-//! The builder unit: merges the sources' ascending streams of blocks.
+//! The builder unit: merges the sources' ascending streams of messages into blocks of events.
 
 mod block;
+mod message;
+mod quorum;
+mod sink;
+mod stream;
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::ops::Range;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, PoisonError};
 use std::task::Waker;
 
 use evfab_api::{Buffer, Time};
 
-pub use block::{Block, BuiltEvent, Integrity, Sink};
-use block::{ReturnOnDrop, Returns, Share};
+pub use self::block::{Block, BuiltEvent, Integrity};
+use self::block::{Contents, Message, Returns};
+pub(crate) use self::message::Cover;
+use self::message::Index;
+pub(crate) use self::quorum::Quorum;
+use self::quorum::Word;
+pub use self::sink::Sink;
+use self::stream::Stream;
+use crate::config::Ranks;
+use crate::layout::Layout;
+use crate::{Cause, Config, Stats};
 
-use crate::Stats;
-use crate::fragment::Layout;
-
-/// What the builder must know of the sources to close a block that lacks some.
-pub(crate) trait Sources {
-    /// Until when to wait for `source`'s message of a block whose first one came at `opened`.
-    fn wait_until(&mut self, source: usize, block: u64, opened: Time, now: Time) -> Time;
-
-    /// Whether a block with the messages of these sources may be delivered.
-    fn is_quorum(&self, block: u64, sources: impl ExactSizeIterator<Item = usize>) -> bool;
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum SinkState {
+    NotStarted,
+    Ready,
+    /// It has not been ready for a block since then.
+    BusySince(Time),
+    /// It gets no more blocks in this run.
+    GivenUp,
 }
 
-struct OpenBlock {
-    shares: Vec<Share>,
-    opened: Time,
-    /// The sources before this one are not waited for.
-    awaited: usize,
+/// What one call of [`Builder::advance`] did.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Built {
+    /// When it has more to do without an event.
+    pub(crate) due: Time,
+    /// Blocks that the sink took without a wait.
+    pub(crate) taken_at_once: usize,
+    /// Blocks that it took after one.
+    pub(crate) taken_late: usize,
 }
 
 pub(crate) struct Builder<K> {
     pub(crate) sink: K,
+    sink_state: SinkState,
+    /// The sink has started a run that it has not ended.
+    is_in_run: bool,
+    failure: Option<Cause>,
     layout: Layout,
-    open: BTreeMap<u64, OpenBlock>,
-    /// All blocks below this are closed here.
+    /// By the index of their source.
+    streams: Vec<Stream>,
+    required: Arc<[usize]>,
+    /// All ids below this are closed here.
     floor: u64,
-    /// For each source, the block after the last that it sent here.
-    passed: Vec<u64>,
-    /// For each source, its messages in open blocks.
-    held: Vec<usize>,
+    /// The lowest id that a message here covers and that is not closed.
+    lowest: u64,
+    /// The id after the highest that a message here has covered.
+    highest: u64,
+    /// For each source, its word on the range that is closed next.
+    words: Vec<Word>,
     returns: Arc<Returns>,
 }
 
 impl<K: Sink> Builder<K> {
-    pub(crate) fn new(layout: Layout, sink: K, waker: Waker) -> Self {
+    /// A node that only reads out has a builder unit too, which gets no message.
+    pub(crate) fn new(config: &Config, layout: Layout, sink: K, waker: Waker) -> Self {
+        let sources = Ranks::sources(config);
+        let (pending, kept, failed) = Default::default();
         Self {
             sink,
+            sink_state: SinkState::NotStarted,
+            is_in_run: false,
+            failure: None,
             layout,
-            open: BTreeMap::new(),
-            floor: 0,
-            passed: vec![0; layout.nodes],
-            held: vec![0; layout.nodes],
-            returns: Arc::new(Returns { pending: AtomicBool::new(false), waker }),
+            streams: sources.iter().map(|rank| Stream::new(config, *rank)).collect(),
+            required: sources
+                .iter()
+                .copied()
+                .filter(|rank| !config.sparse.contains(rank))
+                .collect(),
+            floor: layout.first_id,
+            lowest: u64::MAX,
+            highest: layout.first_id,
+            words: Vec::new(),
+            returns: Arc::new(Returns { pending, kept, failed, waker }),
         }
+    }
+
+    /// Forgets the last run.
+    pub(crate) fn reset(&mut self) {
+        self.streams.iter_mut().for_each(Stream::reset);
+        (self.floor, self.lowest) = (self.layout.first_id, u64::MAX);
+        (self.highest, self.sink_state) = (self.floor, SinkState::NotStarted);
     }
 
     pub(crate) fn floor(&self) -> u64 {
         self.floor
     }
 
+    pub(crate) fn highest(&self) -> u64 {
+        self.highest
+    }
+
+    /// The messages of a source that are not closed.
     pub(crate) fn held(&self, source: usize) -> usize {
-        self.held[source]
+        self.streams[source].held()
+    }
+
+    /// The most messages below `passed` that any source has waiting for the sink.
+    pub(crate) fn backlog(&self, passed: u64) -> usize {
+        self.streams.iter().map(|stream| stream.held_below(passed)).max().unwrap_or(0)
+    }
+
+    /// The blocks that the sink has taken and not dropped.
+    pub(crate) fn kept(&self) -> usize {
+        self.returns.kept.load(Ordering::Relaxed)
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.open.is_empty()
+        self.lowest == u64::MAX
     }
 
     pub(crate) fn waker(&self) -> &Waker {
         &self.returns.waker
     }
 
-    /// Whether buffers were dropped since the last call.
-    pub(crate) fn take_returns(&self) -> bool {
-        self.returns.pending.swap(false, Ordering::Acquire)
+    /// Since when a block has waited for the sink.
+    pub(crate) fn busy_since(&self) -> Option<Time> {
+        match self.sink_state {
+            SinkState::BusySince(since) => Some(since),
+            _ => None,
+        }
     }
 
+    /// From now on, all that is closed is dropped.
+    pub(crate) fn give_up_sink(&mut self) {
+        self.sink_state = SinkState::GivenUp;
+    }
+
+    pub(crate) fn take_failure(&mut self) -> Option<Cause> {
+        self.failure.take()
+    }
+
+    fn fail(&mut self, cause: Cause) {
+        self.failure.get_or_insert(cause);
+        self.give_up_sink();
+    }
+
+    pub(crate) fn start_run(&mut self, run_number: u64) {
+        if self.sink_state == SinkState::NotStarted {
+            match self.sink.start_run(run_number) {
+                Ok(()) => (self.sink_state, self.is_in_run) = (SinkState::Ready, true),
+                Err(error) => self.fail(Cause::new(error)),
+            }
+        }
+    }
+
+    /// Drops what it still holds, and tells the sink.
+    pub(crate) fn end_run(&mut self, quorum: &Quorum, stats: &mut Stats) {
+        self.give_up_sink();
+        self.advance(u64::MAX, quorum, stats, Time::ZERO);
+        self.end_sink(stats);
+    }
+
+    pub(crate) fn end_sink(&mut self, stats: &mut Stats) {
+        if std::mem::take(&mut self.is_in_run)
+            && let Err(error) = self.sink.end_run()
+        {
+            self.fail(Cause::new(error));
+        }
+        self.take_back_failed(stats);
+    }
+
+    /// Whether buffers were dropped since the last call.
+    pub(crate) fn take_returns(&mut self, stats: &mut Stats) -> bool {
+        let has_returns = self.returns.pending.swap(false, Ordering::Acquire);
+        if has_returns {
+            self.take_back_failed(stats);
+        }
+        has_returns
+    }
+
+    fn take_back_failed(&mut self, stats: &mut Stats) {
+        let failed = self.returns.failed.lock();
+        let failed = std::mem::take(&mut *failed.unwrap_or_else(PoisonError::into_inner));
+        for (contents, cause) in failed {
+            count(&contents, stats, u64::saturating_sub);
+            stats.losses.not_taken += fragments(&contents);
+            self.fail(cause);
+            self.returns.pending.store(true, Ordering::Relaxed);
+        }
+    }
+
+    /// Returns whether the message came in time, and made sense.
     pub(crate) fn insert(
         &mut self,
         source: usize,
-        block: u64,
+        cover: &Cover,
         buffer: Buffer,
         stats: &mut Stats,
-        now: Time,
-    ) {
-        stats.peers[source].bytes_received += buffer.len() as u64;
-        if block < self.floor.max(self.passed[source]) || self.layout.events(block).is_empty() {
+    ) -> bool {
+        let (stream, ids) = (&mut self.streams[source], &cover.ids);
+        stats.peers[stream.rank].bytes_received += buffer.len() as u64;
+        let is_valid = !ids.is_empty()
+            && ids.start >= self.layout.first_id
+            && ids.end <= self.layout.rest_of_block(ids.start).end
+            && cover.count <= self.layout.block_events.min(ids.end - ids.start);
+        if !is_valid || ids.end <= self.floor || ids.start < stream.end() {
             stats.messages_dropped += 1;
-            return;
+            let cause = if is_valid { &mut stats.losses.late } else { &mut stats.losses.damaged };
+            *cause += cover.count.min(self.layout.block_events);
+            return false;
         }
-        self.passed[source] = block + 1;
-        self.held[source] += 1;
-        let index = self.layout.index(&buffer, block, source);
-        let new = || OpenBlock { shares: Vec::new(), opened: now, awaited: 0 };
-        self.open.entry(block).or_insert_with(new).shares.push(Share { source, buffer, index });
+        let index = Index::new(&buffer, cover, &self.layout, stream.rank, stream.longest);
+        stats.losses.damaged += cover.count - index.count_below(ids.end) as u64;
+        stats.losses.late += index.count_below(self.floor) as u64;
+        stream.push(Message { buffer, index });
+        self.lowest = self.lowest.min(ids.start.max(self.floor));
+        self.highest = self.highest.max(ids.end);
+        ids.start >= self.floor
     }
 
-    /// Closes the blocks that wait for nobody. Returns when it has more to do without an event.
+    /// Notes that a source covers these ids with no message. No message below `passed` is to come.
+    pub(crate) fn insert_gap(&mut self, source: usize, ids: Range<u64>, passed: u64) {
+        self.streams[source].push_gap(ids, self.lowest..self.highest, passed);
+    }
+
+    /// Closes the ids below `id` that no message here covers.
+    pub(crate) fn raise_floor(&mut self, id: u64) {
+        self.floor = self.floor.max(id.min(self.lowest));
+    }
+
+    /// Closes all that it holds below `passed`, as far as the sink takes it.
     pub(crate) fn advance(
         &mut self,
-        sources: &mut impl Sources,
+        passed: u64,
+        quorum: &Quorum,
         stats: &mut Stats,
         now: Time,
-    ) -> Time {
-        while let Some(mut first) = self.open.first_entry() {
-            let (number, open) = (*first.key(), first.get_mut());
-            while open.awaited < self.layout.nodes {
-                if self.passed[open.awaited] <= number {
-                    let until = sources.wait_until(open.awaited, number, open.opened, now);
-                    if until > now {
-                        return until;
-                    }
+    ) -> Built {
+        let mut built = Built { due: Time::NEVER, taken_at_once: 0, taken_late: 0 };
+        while self.lowest < passed {
+            self.start_run(stats.run_number);
+            let has_waited = self.busy_since().is_some();
+            if self.sink_state != SinkState::GivenUp {
+                let ready_at = self.sink.ready_at(now, &self.returns.waker);
+                if ready_at > now {
+                    self.sink_state = SinkState::BusySince(self.busy_since().unwrap_or(now));
+                    return Built { due: ready_at, ..built };
                 }
-                open.awaited += 1;
+                self.sink_state = SinkState::Ready;
             }
-            let is_quorum = sources.is_quorum(number, open.shares.iter().map(|share| share.source));
-            let ready_at =
-                if is_quorum { self.sink.ready_at(now, &self.returns.waker) } else { now };
-            if ready_at > now {
-                return ready_at;
+            let ids = self.next_range(passed, quorum);
+            let is_allowed = quorum.allows(ids.start, self.layout.block_of(ids.start), &self.words);
+            let contents = self.close(ids);
+            if is_allowed && self.sink_state == SinkState::Ready && contents.len() > 0 {
+                count(&contents, stats, u64::saturating_add);
+                self.sink.take(Block::new(contents, &self.returns));
+                *(if has_waited { &mut built.taken_late } else { &mut built.taken_at_once }) += 1;
+                self.take_back_failed(stats);
+                continue;
             }
-            let shares = first.remove().shares;
-            let block = self.close(number, shares);
-            if is_quorum {
-                count(&block, stats);
-                self.sink.take(block);
-            } else {
-                stats.messages_dropped += block.shares.len() as u64;
-            }
+            let losses = &mut stats.losses;
+            *(if is_allowed { &mut losses.not_taken } else { &mut losses.no_majority }) +=
+                fragments(&contents);
+            let dropped = contents.shares.iter().filter(|share| !share.positions.is_empty());
+            stats.messages_dropped += dropped.count() as u64;
+            self.returns.pending.store(true, Ordering::Relaxed);
         }
-        Time::NEVER
+        built
     }
 
-    fn close(&mut self, number: u64, mut shares: Vec<Share>) -> Block {
-        self.floor = number + 1;
-        shares.sort_unstable_by_key(|share| share.source);
-        shares.iter().for_each(|share| self.held[share.source] -= 1);
-        let planned = self.layout.events(number);
-        // The last block of a run can be short. A garbled message stands for at least one event.
-        let lengths = shares
-            .iter()
-            .map(|share| share.index.fragments() + usize::from(share.index.is_garbled));
-        let all_garbled = shares.iter().all(|share| share.index.is_garbled);
-        let events = if all_garbled { planned.clone().count() } else { lengths.max().unwrap_or(0) };
-        let is_whole = shares.len() == self.layout.nodes
-            && shares
-                .iter()
-                .all(|share| share.index.is_sound() && share.index.fragments() == events);
-        Block {
-            ids: planned.start..planned.start + events as u64,
-            nodes: self.layout.nodes,
-            shares,
-            is_whole,
-            _on_drop: ReturnOnDrop(self.returns.clone()),
+    /// The longest range from `lowest` over which the word of no source changes.
+    fn next_range(&mut self, passed: u64, quorum: &Quorum) -> Range<u64> {
+        let mut ids = self.lowest..passed;
+        self.words.clear();
+        for (stream, voter) in self.streams.iter_mut().zip(&quorum.voters) {
+            let (word, until) = stream.word_on(ids.start, voter.ended_at);
+            let counts_until = voter.first_ended_at().filter(|end| *end > ids.start);
+            ids.end = ids.end.min(until).min(counts_until.unwrap_or(u64::MAX));
+            self.words.push(word);
         }
+        ids
+    }
+
+    fn close(&mut self, ids: Range<u64>) -> Contents {
+        let (mut shares, mut unheard) = (Vec::with_capacity(self.streams.len()), Vec::new());
+        (self.floor, self.lowest) = (ids.end, u64::MAX);
+        for (stream, word) in self.streams.iter_mut().zip(&self.words) {
+            match word {
+                Word::Here => shares.extend(stream.take_share(&ids)),
+                Word::Unheard => unheard.push(stream.rank),
+                Word::Nothing => {}
+            }
+            self.lowest = self.lowest.min(stream.start().max(ids.end));
+        }
+        Contents::new(ids, shares, self.required.clone(), unheard)
     }
 }
 
-fn count(block: &Block, stats: &mut Stats) {
-    let events = block.ids.end - block.ids.start;
-    if block.is_whole {
-        stats.events_built += events;
-    } else if block.shares.len() < block.nodes
-        && block.shares.iter().all(|share| share.index.is_sound())
-    {
-        stats.events_incomplete += events;
-    } else {
-        for event in block.events() {
-            match event.integrity() {
-                Integrity::Whole => stats.events_built += 1,
-                Integrity::Incomplete => stats.events_incomplete += 1,
-                Integrity::Corrupt => stats.events_corrupt += 1,
-            }
-        }
+fn fragments(contents: &Contents) -> u64 {
+    contents.shares.iter().map(|share| share.positions.len() as u64).sum()
+}
+
+/// Adds a block to the counts, or takes it out again.
+fn count(contents: &Contents, stats: &mut Stats, apply: fn(u64, u64) -> u64) {
+    let change = |count: &mut u64, by: u64| *count = apply(*count, by);
+    let [whole, incomplete, corrupt] = contents.count_by_integrity();
+    change(&mut stats.events_built, whole);
+    change(&mut stats.events_incomplete, incomplete);
+    change(&mut stats.events_corrupt, corrupt);
+    for share in &contents.shares {
+        change(&mut stats.peers[share.source].fragments_delivered, share.positions.len() as u64);
+    }
+    for source in &contents.unheard {
+        change(&mut stats.peers[*source].events_unheard, contents.len() as u64);
     }
 }

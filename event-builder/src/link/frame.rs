@@ -61,6 +61,7 @@ impl Terms {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Header {
     pub(super) kind: Kind,
+    pub(super) records_len: u16,
     pub(super) payload_len: u32,
     /// Counts all frames, and wraps.
     pub(super) sequence: u32,
@@ -73,7 +74,8 @@ pub(super) struct Header {
 impl Header {
     pub(super) fn write(&self, out: &mut impl BufMut) {
         out.put_slice(&MAGIC);
-        out.put_slice(&[VERSION, self.kind as u8, 0, 0]);
+        out.put_slice(&[VERSION, self.kind as u8]);
+        out.put_u16_le(self.records_len);
         out.put_u32_le(self.payload_len);
         out.put_u32_le(self.sequence);
         out.put_u64_le(self.granted);
@@ -82,22 +84,24 @@ impl Header {
     }
 
     /// Checks a whole frame, the lengths inside a batch included.
-    pub(super) fn parse(frame: &[u8]) -> Result<Self, Violation> {
+    pub(super) fn parse(frame: &[u8], has_records: bool) -> Result<Self, Violation> {
         let rest = frame.strip_prefix(&MAGIC).ok_or(Violation::NotALink)?;
         if let Some(&version) = rest.first().filter(|version| **version != VERSION) {
             return Err(Violation::Version(version));
         }
-        let (header, payload) = frame.split_at_checked(HEADER).ok_or(Violation::Length)?;
+        let (header, body) = frame.split_at_checked(HEADER).ok_or(Violation::Length)?;
         let kind = Kind::ALL.into_iter().find(|kind| *kind as u8 == header[5]);
-        let mut fields = &header[8..];
+        let mut fields = &header[6..];
         let header = Self {
             kind: kind.ok_or(Violation::Kind(header[5]))?,
+            records_len: fields.get_u16_le() * u16::from(has_records),
             payload_len: fields.get_u32_le(),
             sequence: fields.get_u32_le(),
             granted: fields.get_u64_le(),
             value: fields.get_u64_le(),
             note: fields.try_into().map_err(|_| Violation::Length)?,
         };
+        let payload = body.get(header.records_len.into()..).ok_or(Violation::Length)?;
         let well_formed = match header.kind {
             Kind::Message => true,
             Kind::Batch => is_whole_batch(payload),
@@ -135,6 +139,7 @@ mod tests {
         let payload_len = messages.iter().map(|message| (PREFIX + message.len()) as u32).sum();
         let header = Header {
             kind: Kind::Batch,
+            records_len: 0,
             payload_len,
             sequence: 7,
             granted: 9,
@@ -160,14 +165,14 @@ mod tests {
         #[test]
         fn a_frame_round_trips(messages in batches()) {
             let (header, frame) = batch_frame(&messages);
-            prop_assert_eq!(Header::parse(&frame), Ok(header));
+            prop_assert_eq!(Header::parse(&frame, false), Ok(header));
         }
 
         #[test]
         fn a_damaged_frame_is_refused_or_accounts_for_every_byte(
             frame in damage(batches().prop_map(|messages| batch_frame(&messages).1))
         ) {
-            if let Ok(header) = Header::parse(&frame) {
+            if let Ok(header) = Header::parse(&frame, false) {
                 prop_assert_eq!(HEADER + header.payload_len as usize, frame.len());
                 let mut at = HEADER;
                 while header.kind == Kind::Batch && at != frame.len() {

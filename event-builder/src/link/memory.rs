@@ -6,6 +6,7 @@ use evfab_api::{Access, Memory, MemoryRegion, Pool, Transport};
 
 use super::LinkOptions;
 use super::frame::HEADER;
+use super::records::RECORD_ROOM;
 use crate::Error;
 
 /// Receives kept posted beyond the credits, so that heartbeats get past a stalled receiver.
@@ -23,16 +24,22 @@ pub struct LinkMemory {
     pub(super) waker: Waker,
 }
 
+/// The most bytes before a frame's payload.
+fn header_size(options: &LinkOptions) -> usize {
+    HEADER + if options.has_records { RECORD_ROOM } else { 0 }
+}
+
 /// The size of a buffer for the longest frame, in whole cache lines.
 fn frame_size(options: &LinkOptions) -> usize {
-    options.message_size.saturating_add(2 * HEADER - 1) / HEADER * HEADER
+    options.message_size.saturating_add(header_size(options) + HEADER - 1) / HEADER * HEADER
 }
 
 /// The bytes of the inbox, the headers and the batches.
 fn sizes(options: &LinkOptions) -> [usize; 3] {
+    let sends = options.sends.unwrap_or(options.credits);
     [
         options.credits.saturating_add(SPARE_RECEIVES).saturating_mul(frame_size(options)),
-        options.credits.saturating_add(SPARE_HEADERS).saturating_mul(HEADER),
+        sends.saturating_add(SPARE_HEADERS).saturating_mul(header_size(options)),
         options.batch_buffers.saturating_mul(frame_size(options)),
     ]
 }
@@ -50,29 +57,37 @@ impl LinkMemory {
         links: usize,
     ) -> Result<Vec<Self>, Error> {
         check_limits(transport, options, links)?;
-        if links == 0 {
+        Self::for_each(transport, &vec![*options; links])
+    }
+
+    /// The memory for links whose options differ, in one registration.
+    pub(crate) fn for_each(
+        transport: &impl Transport,
+        links: &[LinkOptions],
+    ) -> Result<Vec<Self>, Error> {
+        if links.is_empty() {
             return Ok(Vec::new());
         }
-        let each = Self::bytes_needed(options);
-        let memory = Memory::allocate(each.saturating_mul(links))?;
+        links.iter().try_for_each(|options| check_limits(transport, options, links.len()))?;
+        let len = links.iter().map(Self::bytes_needed).fold(0, usize::saturating_add);
+        let memory = Memory::allocate(len)?;
         let region = transport.register(memory, Access::LOCAL).map_err(|refused| refused.error)?;
-        let [inbox, headers, batches] = sizes(options);
-        let carve = |start: usize, len: usize, size| region.pool(start..start + len, size);
-        let frame = frame_size(options);
-        (0..links)
-            .map(|link| link * each)
-            .map(|start| {
-                Ok(Self {
-                    options: *options,
-                    inbox: carve(start, inbox, frame)?,
-                    headers: carve(start + inbox, headers, HEADER)?,
-                    batches: (batches > 0)
-                        .then(|| carve(start + inbox + headers, batches, frame))
-                        .transpose()?,
-                    waker: transport.waker(),
-                })
+        let mut end = 0;
+        let mut carve = |len: usize, size| {
+            end += len;
+            region.pool(end - len..end, size)
+        };
+        let one = |options: &LinkOptions| {
+            let [inbox, headers, batches] = sizes(options);
+            Ok(Self {
+                options: *options,
+                inbox: carve(inbox, frame_size(options))?,
+                headers: carve(headers, header_size(options))?,
+                batches: (batches > 0).then(|| carve(batches, frame_size(options))).transpose()?,
+                waker: transport.waker(),
             })
-            .collect()
+        };
+        links.iter().map(one).collect()
     }
 
     /// The bytes that one link with these options takes.
@@ -89,7 +104,7 @@ fn check_limits(
     let limits = transport.info().limits;
     let LinkOptions { credits, message_size, .. } = *options;
     let most_credits = limits.receive_depth.saturating_sub(SPARE_RECEIVES);
-    let longest = limits.message_size.min(u32::MAX as usize).saturating_sub(HEADER);
+    let longest = limits.message_size.min(u32::MAX as usize).saturating_sub(header_size(options));
     let receives = credits.saturating_add(SPARE_RECEIVES).saturating_mul(links);
     let problem = if !(1..=most_credits).contains(&credits) {
         format!(

@@ -10,6 +10,7 @@ mod frame;
 mod memory;
 mod options;
 mod receiving;
+mod records;
 mod sending;
 
 use std::time::Duration;
@@ -23,6 +24,9 @@ use frame::Terms;
 pub use memory::LinkMemory;
 pub use options::LinkOptions;
 use options::SHORTEST_HEARTBEAT;
+#[cfg(test)]
+pub(crate) use records::RECORD_ROOM;
+use records::Records;
 
 /// Where a link is in its life.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,15 +44,30 @@ pub enum LinkState {
     Failed(LinkError),
 }
 
-/// The steps of a finish. Each side sends `Finish`, and answers the other's with `Confirm`.
-#[derive(Debug, Default)]
-struct FinishSteps {
-    wanted: bool,
-    finish_sent: bool,
-    finish_received: bool,
-    confirm_sent: bool,
-    confirm_received: bool,
-    closing: bool,
+/// How far this side's opening has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Opening {
+    Connecting,
+    Connected,
+    HelloSent,
+}
+
+/// How far this side's finish has come. It sends `Finish`, and answers the peer's with `Confirm`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum OwnFinish {
+    NotWanted,
+    Wanted,
+    FinishSent,
+    ConfirmSent,
+    Closing,
+}
+
+/// The last step of the peer's finish that has arrived.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum PeerFinish {
+    None,
+    Finish,
+    Confirm,
 }
 
 /// Flow-controlled, supervised messages over one channel. Dropping it aborts the channel.
@@ -56,10 +75,10 @@ struct FinishSteps {
 pub struct Link<C> {
     channel: C,
     memory: LinkMemory,
-    connected: bool,
-    hello_sent: bool,
+    opening: Opening,
     peer_terms: Option<Terms>,
-    finish_steps: FinishSteps,
+    own_finish: OwnFinish,
+    peer_finish: PeerFinish,
     outcome: Option<Result<(), LinkError>>,
 
     /// Frames that took credit, and how many the peer allows.
@@ -80,6 +99,7 @@ pub struct Link<C> {
     note: Note,
     note_is_urgent: bool,
     peer_note: Note,
+    pub(crate) records: Records,
 
     now: Time,
     last_sent: Time,
@@ -92,10 +112,10 @@ impl<C: Channel> Link<C> {
         Self {
             channel,
             memory: memory.clone(),
-            connected: false,
-            hello_sent: false,
+            opening: Opening::Connecting,
             peer_terms: None,
-            finish_steps: FinishSteps::default(),
+            own_finish: OwnFinish::NotWanted,
+            peer_finish: PeerFinish::None,
             outcome: None,
             sent: 0,
             allowed: 0,
@@ -111,6 +131,7 @@ impl<C: Channel> Link<C> {
             note: Note::default(),
             note_is_urgent: false,
             peer_note: Note::default(),
+            records: Records::default(),
             now,
             last_sent: now,
             last_heard: now,
@@ -128,7 +149,7 @@ impl<C: Channel> Link<C> {
             Some(Ok(())) => LinkState::Finished,
             Some(Err(error)) => LinkState::Failed(error),
             None if !self.has_opened() => LinkState::Opening,
-            None if self.finish_steps.wanted => LinkState::Finishing,
+            None if self.is_finishing() => LinkState::Finishing,
             None => LinkState::Open,
         }
     }
@@ -162,7 +183,7 @@ impl<C: Channel> Link<C> {
     /// Grants credit, sends what is due and watches the peer. Call it before each sleep, and
     /// again by the time that it returns.
     pub fn advance(&mut self, now: Time) -> Time {
-        if self.outcome.is_some() || self.finish_steps.closing {
+        if self.outcome.is_some() || self.own_finish == OwnFinish::Closing {
             return Time::NEVER;
         }
         self.set_clock(now);
@@ -170,13 +191,12 @@ impl<C: Channel> Link<C> {
         let batch_due = self.flush_if_due();
         self.send_control();
         let liveness = self.memory.options.liveness;
-        let FinishSteps { confirm_sent, confirm_received, .. } = self.finish_steps;
-        if confirm_sent && confirm_received {
-            self.finish_steps.closing = true;
+        if (self.own_finish, self.peer_finish) == (OwnFinish::ConfirmSent, PeerFinish::Confirm) {
+            self.own_finish = OwnFinish::Closing;
             self.channel.close(liveness);
             return Time::NEVER;
         }
-        if !self.connected {
+        if self.opening == Opening::Connecting {
             return Time::NEVER;
         }
         if now >= self.last_heard + liveness {
@@ -191,7 +211,7 @@ impl<C: Channel> Link<C> {
     /// Takes no more messages, and ends the link once both sides have had all that was sent.
     /// The peer's end finishes by itself. [`LinkState::Finished`] is the confirmation.
     pub fn finish(&mut self) {
-        self.finish_steps.wanted = true;
+        self.own_finish = self.own_finish.max(OwnFinish::Wanted);
         self.batch_limit = 0;
     }
 
@@ -211,12 +231,16 @@ impl<C: Channel> Link<C> {
     }
 
     fn has_opened(&self) -> bool {
-        self.hello_sent && self.peer_terms.is_some()
+        self.opening == Opening::HelloSent && self.peer_terms.is_some()
+    }
+
+    fn is_finishing(&self) -> bool {
+        self.own_finish != OwnFinish::NotWanted
     }
 
     fn on_connected(&mut self) {
-        if !std::mem::replace(&mut self.connected, true) {
-            self.last_heard = self.now;
+        if self.opening == Opening::Connecting {
+            (self.opening, self.last_heard) = (Opening::Connected, self.now);
         }
     }
 
@@ -238,7 +262,7 @@ impl<C: Channel> Link<C> {
     }
 
     fn end(&mut self, error: LinkError) {
-        let confirmed = self.finish_steps.confirm_received && self.finish_steps.finish_received;
+        let confirmed = self.peer_finish == PeerFinish::Confirm;
         self.outcome = Some(if confirmed { Ok(()) } else { Err(error) });
         (self.batch, self.batch_limit) = (None, 0);
         self.channel.abort();

@@ -18,6 +18,10 @@ pub struct LinkOptions {
     pub flush_after: Duration,
     /// Batches being filled or sent. Default 4.
     pub batch_buffers: usize,
+    /// Messages that this end may have in flight, if not as many as its credits.
+    pub(crate) sends: Option<usize>,
+    /// Its frames carry [`Records`](super::Records).
+    pub(crate) has_records: bool,
 }
 
 impl Default for LinkOptions {
@@ -29,6 +33,8 @@ impl Default for LinkOptions {
             heartbeat: None,
             flush_after: Duration::from_millis(1),
             batch_buffers: 4,
+            sends: None,
+            has_records: false,
         }
     }
 }

@@ -7,30 +7,32 @@ use evfab_api::{Buffer, Channel};
 
 use super::frame::{HEADER, Header, Kind, Terms};
 use super::memory::SPARE_RECEIVES;
-use super::{Delivery, Link, Violation};
+use super::{Delivery, Link, OwnFinish, PeerFinish, Violation};
 
 impl<C: Channel> Link<C> {
     pub(super) fn on_frame(&mut self, mut buffer: Buffer) -> Result<Option<Delivery>, Violation> {
-        let header = Header::parse(&buffer)?;
+        let header = Header::parse(&buffer, self.memory.options.has_records)?;
         self.check_order(&header)?;
         self.expected_sequence = header.sequence.wrapping_add(1);
         self.allowed = self.allowed.max(header.granted);
         self.peer_note = header.note;
         self.last_heard = self.now;
+        let payload_start = HEADER + usize::from(header.records_len);
+        self.records.on_received(&buffer[HEADER..payload_start]);
         match header.kind {
             Kind::Message | Kind::Batch => {
                 self.received += 1;
-                buffer.advance(HEADER);
+                buffer.advance(payload_start);
                 let tag = (header.kind == Kind::Message).then_some(header.value);
                 return Ok(Some(Delivery { buffer, tag }));
             }
             Kind::Hello => self.peer_terms = Some(Terms::unpack(header.value)),
             Kind::Update => {}
             Kind::Finish => {
-                self.finish_steps.finish_received = true;
+                self.peer_finish = PeerFinish::Finish;
                 self.finish();
             }
-            Kind::Confirm => self.finish_steps.confirm_received = true,
+            Kind::Confirm => self.peer_finish = PeerFinish::Confirm,
         }
         self.post(buffer);
         Ok(None)
@@ -41,8 +43,10 @@ impl<C: Channel> Link<C> {
             Kind::Hello => self.peer_terms.is_none(),
             _ if self.peer_terms.is_none() => false,
             Kind::Update => true,
-            Kind::Message | Kind::Batch | Kind::Finish => !self.finish_steps.finish_received,
-            Kind::Confirm => self.finish_steps.finish_sent,
+            Kind::Message | Kind::Batch | Kind::Finish => self.peer_finish == PeerFinish::None,
+            Kind::Confirm => {
+                self.own_finish >= OwnFinish::FinishSent && self.peer_finish != PeerFinish::None
+            }
         };
         if !allowed || header.sequence != self.expected_sequence {
             return Err(Violation::Order);
@@ -82,6 +86,6 @@ impl<C: Channel> Link<C> {
         let fresh = self.grantable() - self.granted;
         let bunch = (self.memory.options.credits as u64 / 4).max(1);
         let wanted = fresh >= bunch || (fresh > 0 && self.granted == self.received);
-        wanted && !self.finish_steps.finish_received
+        wanted && self.peer_finish == PeerFinish::None
     }
 }

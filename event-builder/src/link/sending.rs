@@ -3,7 +3,8 @@
 use evfab_api::{Buffer, Channel, ErrorKind, Part, Parts, Refused, Time};
 
 use super::frame::{HEADER, Header, Kind, PREFIX, Terms};
-use super::{Link, LinkState, SendError};
+use super::records::Selection;
+use super::{Link, LinkState, Opening, OwnFinish, PeerFinish, SendError};
 
 impl<C: Channel> Link<C> {
     /// How many messages or batches the peer takes now.
@@ -84,7 +85,7 @@ impl<C: Channel> Link<C> {
     fn peer_limit(&self) -> Result<usize, SendError> {
         match (self.state(), self.peer_terms) {
             (LinkState::Open, Some(terms)) => Ok(terms.message_size as usize),
-            (LinkState::Opening, _) if !self.finish_steps.wanted => Err(SendError::Stalled),
+            (LinkState::Opening, _) if !self.is_finishing() => Err(SendError::Stalled),
             _ => Err(SendError::Ended),
         }
     }
@@ -95,7 +96,7 @@ impl<C: Channel> Link<C> {
             return Time::NEVER;
         }
         let due = *self.batch_due.get_or_insert(self.now + self.memory.options.flush_after);
-        if due > self.now && !self.finish_steps.wanted {
+        if due > self.now && !self.is_finishing() {
             return due;
         }
         let _ = self.flush();
@@ -108,8 +109,10 @@ impl<C: Channel> Link<C> {
         mut parts: Parts,
         value: u64,
     ) -> Result<(), Refused<Parts, SendError>> {
-        let granted = self.grantable();
-        let header = (self.credit() > 0).then(|| self.header(kind, parts.total_len(), value));
+        let (granted, records) = (self.grantable(), self.records.select());
+        // A message never overtakes a record.
+        let header = (self.credit() > 0 && records.is_all)
+            .then(|| self.header(kind, records, parts.total_len(), value));
         let Some(header) = header.flatten() else {
             return Err(Refused::new(parts, SendError::Stalled));
         };
@@ -117,7 +120,7 @@ impl<C: Channel> Link<C> {
         match self.channel.send_parts(parts, 0) {
             Ok(()) => {
                 self.sent += 1;
-                self.on_posted(granted);
+                self.on_posted(granted, records);
                 Ok(())
             }
             Err(Refused { value: mut parts, error, .. }) => {
@@ -142,55 +145,67 @@ impl<C: Channel> Link<C> {
             heartbeat_micros: options.heartbeat_pause().as_micros().min(u32::MAX.into()) as u32,
         };
         let value = if kind == Kind::Hello { terms.pack() } else { 0 };
-        let granted = self.grantable();
-        let Some(header) = self.header(kind, 0, value) else { return };
+        let (granted, records) = (self.grantable(), self.records.select());
+        let Some(header) = self.header(kind, records, 0, value) else { return };
         // After a refusal, `Connected`, `Room` or `Closed` follows.
         if self.channel.send(header, 0).is_ok() {
             self.control_in_flight = true;
-            self.hello_sent = true;
-            self.finish_steps.finish_sent |= kind == Kind::Finish;
-            self.finish_steps.confirm_sent |= kind == Kind::Confirm;
             self.on_connected();
-            self.on_posted(granted);
+            self.opening = Opening::HelloSent;
+            match kind {
+                Kind::Finish => self.own_finish = OwnFinish::FinishSent,
+                Kind::Confirm => self.own_finish = OwnFinish::ConfirmSent,
+                _ => {}
+            }
+            self.on_posted(granted, records);
         }
     }
 
     fn control_due(&self) -> Option<Kind> {
-        let finish_steps = &self.finish_steps;
-        if !self.hello_sent {
-            Some(Kind::Hello)
-        } else if finish_steps.wanted && !finish_steps.finish_sent && self.batch.is_none() {
-            Some(Kind::Finish)
-        } else if finish_steps.finish_received
-            && finish_steps.finish_sent
-            && !finish_steps.confirm_sent
-        {
-            Some(Kind::Confirm)
-        } else {
-            let beat = self.now >= self.last_sent + self.heartbeat();
-            (beat || self.note_is_urgent || self.grant_is_due()).then_some(Kind::Update)
+        match (self.own_finish, self.peer_finish) {
+            _ if self.opening != Opening::HelloSent => Some(Kind::Hello),
+            (OwnFinish::NotWanted | OwnFinish::Wanted, _) if self.records.are_waiting() => {
+                Some(Kind::Update)
+            }
+            (OwnFinish::Wanted, _) if self.batch.is_none() => Some(Kind::Finish),
+            (OwnFinish::FinishSent, PeerFinish::Finish | PeerFinish::Confirm) => {
+                Some(Kind::Confirm)
+            }
+            _ => {
+                let beat = self.now >= self.last_sent + self.heartbeat();
+                (beat || self.note_is_urgent || self.grant_is_due()).then_some(Kind::Update)
+            }
         }
     }
 
-    fn header(&self, kind: Kind, payload_len: usize, value: u64) -> Option<Buffer> {
+    fn header(
+        &self,
+        kind: Kind,
+        records: Selection,
+        payload_len: usize,
+        value: u64,
+    ) -> Option<Buffer> {
         let mut buffer = self.memory.headers.take()?;
         let header = Header {
             kind,
+            records_len: records.len as u16,
             payload_len: payload_len as u32,
             sequence: self.next_sequence,
             granted: self.grantable(),
             value,
             note: self.note,
         };
-        buffer.set_len(HEADER);
-        header.write(&mut &mut buffer[..]);
+        buffer.set_len(HEADER + records.len);
+        header.write(&mut &mut buffer[..HEADER]);
+        self.records.write(records, &mut buffer[HEADER..]);
         Some(buffer)
     }
 
-    fn on_posted(&mut self, granted: u64) {
+    fn on_posted(&mut self, granted: u64, records: Selection) {
         self.next_sequence = self.next_sequence.wrapping_add(1);
         self.granted = granted;
         self.last_sent = self.now;
-        self.note_is_urgent = false;
+        self.records.on_sent(records);
+        self.note_is_urgent = !records.is_all;
     }
 }

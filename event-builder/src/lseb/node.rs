@@ -5,15 +5,18 @@ use std::time::Duration;
 
 use evfab_api::prelude::*;
 use evfab_api::{
-    AcceptOptions, Buffer, ConnectOptions, ErrorKind, Event, EventKind, HandleId, Parts, Pool,
-    Request, Time,
+    AcceptOptions, Buffer, ConnectOptions, ErrorKind, Event, EventKind, HandleId, Pool, Request,
+    Time,
 };
 
-use crate::builder::{Builder, Sources};
+use crate::builder::{Builder, Cover, Quorum};
 use crate::driver::Alarm;
-use crate::fragment::Layout;
-use crate::readout::{Bounds, LocalShare, Readout, Sender, Sending};
-use crate::{Config, Drive, Error, FragmentHeader, Progress, Sink, Source, Stats};
+use crate::layout::Layout;
+use crate::readout::{Bounds, LocalShare, Outbox, Read, Readout, SHORTEST_ROUND, Sending};
+use crate::{
+    Assignment, Config, Drive, Error, FragmentHeader, LinearShift, Progress, Role, Schedule, Sink,
+    Source, Stats,
+};
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 /// Channels beyond one for each source. Past this, the oldest that has sent nothing is dropped.
@@ -45,8 +48,14 @@ pub struct LsebNode<T: Transport, S, K> {
     inlets: Vec<Option<Inlet<T::Channel>>>,
     spare_pools: Vec<Pool>,
     readout: Readout<S>,
+    outbox: Outbox,
+    last_round_at: Option<Time>,
+    layout: Layout,
     builder: Builder<K>,
-    local: LocalShare,
+    quorum: Quorum,
+    /// By rank: the id after the last that it has sent here.
+    positions: Vec<u64>,
+    local: Option<LocalShare>,
     stats: Stats,
     joined_at: Option<Time>,
     last_heard: Time,
@@ -73,16 +82,25 @@ impl<T: Transport, S: Source, K: Sink> LsebNode<T, S, K> {
                 "an LSEB run has no checksums and no event limit, and keeps the local shortcut";
             return Err(Error::Config(problem.to_owned()));
         }
+        let is_plain = (0..config.nodes()).all(|rank| config.role(rank) == Role::Both)
+            && config.assignment != Some(Assignment::ByLoad)
+            && (config.fragment_sizes.is_empty() && config.sparse.is_empty())
+            && (config.first_id == 0 && config.block_span.is_none());
+        if !is_plain {
+            let problem = "in an LSEB run all nodes read out and build in turn, and have equal \
+                           sizes and every id from 0";
+            return Err(Error::Config(problem.to_owned()));
+        }
         if config.credits > depth {
             let problem =
                 format!("{} credits: the transport's receive depth is {depth}", config.credits);
             return Err(Error::Config(problem));
         }
         let acceptor = transport.listen(address, 0)?;
-        let layout = Layout { id_period: 2 * config.credits as u64 + 1, ..Layout::new(config) };
+        let layout = Layout::of_lseb(config);
         let readout = Readout::new(&transport, config, layout, rank, source)?;
         let pools =
-            (1..config.nodes()).map(|_| transport.pool(config.credits, config.message_size()));
+            (1..config.nodes()).map(|_| transport.pool(config.credits, config.message_size(rank)));
         let spare_pools = pools.collect::<Result<_, _>>()?;
         let outlets = config.addresses.iter().enumerate().map(|(peer, address)| {
             let options = ConnectOptions::new().context(peer as u64).timeout(config.quorum_timeout);
@@ -90,7 +108,7 @@ impl<T: Transport, S: Source, K: Sink> LsebNode<T, S, K> {
                 .then(|| transport.connect(address, &options.retry(LONGEST_PAUSE)))
                 .transpose()
         });
-        let mut stats = Stats::new(config.nodes());
+        let mut stats = Stats::new(config, rank);
         stats.peers[rank].is_up = true;
         Ok(Self {
             config: config.clone(),
@@ -99,9 +117,14 @@ impl<T: Transport, S: Source, K: Sink> LsebNode<T, S, K> {
             outlets: outlets.collect::<Result<_, _>>()?,
             inlets: Vec::new(),
             spare_pools,
-            local: readout.local_share(config.credits),
+            local: readout.local_share(config),
             readout,
-            builder: Builder::new(layout, sink, transport.waker()),
+            outbox: Outbox::new(config.nodes()),
+            last_round_at: None,
+            layout,
+            builder: Builder::new(config, layout, sink, transport.waker()),
+            quorum: Quorum::new(config),
+            positions: vec![0; config.nodes()],
             stats,
             joined_at: None,
             last_heard: transport.now(),
@@ -150,7 +173,7 @@ impl<T: Transport, S: Source, K: Sink> LsebNode<T, S, K> {
     /// Buffers for one more channel: spare ones, new ones, or those of the oldest silent channel.
     fn find_pool(&mut self) -> Option<Pool> {
         let has_room = self.inlets.len() + 1 < self.config.nodes() + MOST_STRANGERS;
-        let (credits, size) = (self.config.credits, self.config.message_size());
+        let (credits, size) = (self.config.credits, self.config.message_size(self.rank));
         let new = || has_room.then(|| self.transport.pool(credits, size).ok()).flatten();
         self.spare_pools.pop().or_else(new).or_else(|| {
             let silent = self.inlets.iter_mut().filter_map(|place| {
@@ -203,7 +226,76 @@ impl<T: Transport, S: Source, K: Sink> LsebNode<T, S, K> {
         };
         let block = inlet.messages * self.config.nodes() as u64 + self.rank as u64;
         (inlet.source, inlet.messages, self.last_heard) = (Some(source), inlet.messages + 1, now);
-        self.builder.insert(source, block, message, &mut self.stats, now);
+        let ids = self.layout.rest_of_block(self.layout.start_of(block));
+        self.positions[source] = ids.end;
+        let cover = Cover { count: ids.end - ids.start, ids };
+        self.builder.insert(source, &cover, message, &mut self.stats);
+    }
+
+    /// Packs the rest of a round. LSEB takes only whole blocks. Returns when there is more to do.
+    fn read_round(&mut self, now: Time) -> Time {
+        let nodes = self.config.nodes();
+        let bounds = Bounds { end: u64::MAX, cut: u64::MAX, may_flush: false, is_stopping: false };
+        if self.last_round_at == Some(now) {
+            return now + SHORTEST_ROUND;
+        }
+        for _ in 0..nodes {
+            let builder = (self.layout.block_of(self.readout.position()) % nodes as u64) as usize;
+            match self.readout.read(bounds, &mut self.stats, now) {
+                Read::Packed(packed) => {
+                    let turn = LinearShift.turn(self.rank, builder, nodes);
+                    packed.message.into_iter().for_each(|(cover, message)| {
+                        self.outbox.push(builder, turn, cover, message);
+                    });
+                }
+                Read::Waiting { due, .. } | Read::AtBounds(due) => return due,
+                Read::NoBuffer => return Time::NEVER,
+            }
+            self.last_round_at = Some(now);
+            if builder + 1 == nodes || self.readout.has_ended() {
+                break;
+            }
+        }
+        now
+    }
+
+    /// Credits are only a local window here, as in LSEB. Returns whether any message has left.
+    fn send(&mut self, now: Time) -> bool {
+        let mut has_sent = false;
+        self.outbox.send(&mut self.stats, now, |rank, cover, message, _, stats| {
+            let len = message.total_len() as u64;
+            let sending = match (&self.outlets[rank], &self.local) {
+                (Some(channel), _)
+                    if channel.counters().sends_in_flight >= self.config.credits as u64 =>
+                {
+                    Sending::Stalled(message)
+                }
+                (Some(channel), _) => match channel.send_parts(message, 0) {
+                    Ok(()) => Sending::Sent,
+                    Err(refused) if refused.error.kind() == ErrorKind::QueueFull => {
+                        Sending::Stalled(refused.value)
+                    }
+                    Err(_) => Sending::Dropped,
+                },
+                (None, Some(local)) => local.hand_over(&mut self.builder, cover, message, stats),
+                (None, None) => Sending::Dropped,
+            };
+            if matches!(sending, Sending::Sent) {
+                has_sent = true;
+                match rank == self.rank {
+                    true => self.positions[rank] = self.layout.rest_of_block(cover.ids.start).end,
+                    false => stats.wire_bytes += len,
+                }
+            }
+            sending
+        });
+        has_sent
+    }
+
+    fn check_source_and_sink(&mut self) -> Result<(), Error> {
+        self.builder.take_returns(&mut self.stats);
+        let source = self.readout.take_failure().map(Error::Source);
+        source.or_else(|| self.builder.take_failure().map(Error::Sink)).map_or(Ok(()), Err)
     }
 
     fn post_receives(&self) {
@@ -225,7 +317,8 @@ impl<T: Transport, S: Source, K: Sink> Drive for LsebNode<T, S, K> {
 
     fn step(&mut self) -> Result<Progress, Error> {
         if self.is_stopped {
-            return Ok(Progress::Finished);
+            self.builder.end_sink(&mut self.stats);
+            return self.check_source_and_sink().map(|()| Progress::Finished);
         }
         let mut events = std::mem::take(&mut self.events);
         let had_events = self.transport.poll(&mut events) > 0;
@@ -235,24 +328,24 @@ impl<T: Transport, S: Source, K: Sink> Drive for LsebNode<T, S, K> {
             .try_for_each(|event| self.on_event(event, now))
             .map_err(Error::LsebRunEnded)?;
         self.events = events;
-        let mut due = self.builder.advance(&mut AllSources, &mut self.stats, now);
+        // LSEB waits for every source, however long.
+        let passed = self.positions.iter().copied().min().unwrap_or(0);
+        let mut due = self.builder.advance(passed, &self.quorum, &mut self.stats, now).due;
         self.post_receives();
         if self.stats.peers.iter().all(|peer| peer.is_up) {
-            self.joined_at.get_or_insert(now);
-            let held = self.builder.held(self.rank);
-            let mut outlet = BareOutlet {
-                channels: &self.outlets,
-                builder: &mut self.builder,
-                local: &self.local,
-                credits: self.config.credits,
-                now,
-            };
-            let bounds = Bounds { blocks: u64::MAX, events: u64::MAX };
-            due = due.min(self.readout.advance(bounds, &mut outlet, &mut self.stats, now));
-            if self.builder.held(self.rank) > held {
+            if self.joined_at.is_none() {
+                self.joined_at = Some(now);
+                self.readout.start(0, 0, None);
+                self.builder.start_run(0);
+            }
+            if self.outbox.is_empty() && !self.readout.has_ended() {
+                due = due.min(self.read_round(now));
+            }
+            if self.send(now) {
                 due = now;
             }
         }
+        self.check_source_and_sink()?;
         let quorum_timeout = self.config.quorum_timeout;
         if self.config.nodes() > 1 {
             if now >= self.last_heard + quorum_timeout {
@@ -277,53 +370,5 @@ impl<T: Transport, S: Source, K: Sink> Drive for LsebNode<T, S, K> {
 
     fn stats(&self) -> &Stats {
         &self.stats
-    }
-}
-
-/// LSEB waits for every source, however long.
-struct AllSources;
-
-impl Sources for AllSources {
-    fn wait_until(&mut self, _: usize, _: u64, _: Time, _: Time) -> Time {
-        Time::NEVER
-    }
-
-    fn is_quorum(&self, _: u64, _: impl ExactSizeIterator<Item = usize>) -> bool {
-        true
-    }
-}
-
-/// Credits are only a local window here, as in LSEB.
-struct BareOutlet<'a, C, K> {
-    channels: &'a [Option<C>],
-    builder: &'a mut Builder<K>,
-    local: &'a LocalShare,
-    credits: usize,
-    now: Time,
-}
-
-impl<C: Channel, K: Sink> Sender for BareOutlet<'_, C, K> {
-    fn living(&self) -> Vec<usize> {
-        (0..self.channels.len()).collect()
-    }
-
-    fn send(&mut self, builder: usize, block: u64, message: Parts, stats: &mut Stats) -> Sending {
-        let Some(channel) = &self.channels[builder] else {
-            return self.local.hand_over(self.builder, block, message, stats, self.now);
-        };
-        if channel.counters().sends_in_flight >= self.credits as u64 {
-            return Sending::Stalled(message);
-        }
-        let len = message.total_len() as u64;
-        match channel.send_parts(message, 0) {
-            Ok(()) => {
-                stats.wire_bytes += len;
-                Sending::Sent
-            }
-            Err(refused) if refused.error.kind() == ErrorKind::QueueFull => {
-                Sending::Stalled(refused.value)
-            }
-            Err(_) => Sending::Dropped,
-        }
     }
 }

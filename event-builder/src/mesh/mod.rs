@@ -47,13 +47,19 @@ struct Slot<C> {
     reported_note: Option<Note>,
     /// It is in `touched`.
     is_touched: bool,
-    /// Its entry in `agenda`.
+    /// Its entry in `timers`.
     due: Time,
     dial_at: Time,
     pause: Duration,
     /// Since when every answer has been that this node's rank is taken.
     taken_since: Option<Time>,
     trouble: Option<Trouble>,
+}
+
+impl<C> Slot<C> {
+    fn open_link(&mut self) -> Option<&mut Link<C>> {
+        self.link.as_mut().filter(|_| self.is_up)
+    }
 }
 
 /// Links to all other ranks of a run.
@@ -68,9 +74,11 @@ pub struct Mesh<T: Transport> {
     slots: Vec<Slot<T::Channel>>,
     /// Slots that the next `advance` looks at.
     touched: Vec<usize>,
-    agenda: BTreeSet<(Time, usize)>,
+    timers: BTreeSet<(Time, usize)>,
     events: VecDeque<MeshEvent>,
     note: Note,
+    /// The rank of the last frame that was handled, and its records.
+    received: (usize, Vec<u8>),
     finishing: bool,
     links: usize,
 }
@@ -82,11 +90,12 @@ impl<T: Transport> Mesh<T> {
             return Err(Error::Config(problem));
         }
         let ranks = options.addresses.len();
-        let has_link = |index| options.link_to_self || (index != options.rank && index != ranks);
-        let count = (0..=ranks).filter(|index| has_link(*index)).count();
-        let mut memories = LinkMemory::many(transport, &options.link, count)?.into_iter();
-        let slots = (0..=ranks).map(|index| Slot {
-            memory: has_link(index).then(|| memories.next()).flatten(),
+        LinkMemory::many(transport, &options.link, 0)?;
+        let ends = || (0..ranks).chain([options.rank]).map(|rank| options.link_to(rank));
+        let links: Vec<_> = ends().flatten().collect();
+        let mut memories = LinkMemory::for_each(transport, &links)?.into_iter();
+        let slots = ends().map(|link| Slot {
+            memory: link.and_then(|_| memories.next()),
             link: None,
             is_up: false,
             reported_note: None,
@@ -103,9 +112,10 @@ impl<T: Transport> Mesh<T> {
             acceptor: Some(acceptor),
             listen_at: Time::NEVER,
             touched: (0..=ranks).collect(),
-            agenda: BTreeSet::new(),
+            timers: BTreeSet::new(),
             events: VecDeque::new(),
             note: Note::default(),
+            received: (0, Vec::new()),
             finishing: false,
             links: 0,
             options,
@@ -132,9 +142,11 @@ impl<T: Transport> Mesh<T> {
         };
         // The last events of a link that was given up only return its buffers.
         let link = self.slots[index].link.as_mut().filter(|l| l.channel().id() == event.source)?;
-        if let Some(delivery) = link.handle(event.kind, now) {
-            self.events.push_back(MeshEvent::Delivery(self.rank_of(index), delivery));
-        }
+        let delivery = link.handle(event.kind, now);
+        link.records.move_received_to(&mut self.received.1);
+        let rank = self.rank_of(index);
+        self.received.0 = rank;
+        self.events.extend(delivery.map(|delivery| MeshEvent::Delivery(rank, delivery)));
         self.observe(index, now);
         self.touch(index);
         None
@@ -148,27 +160,40 @@ impl<T: Transport> Mesh<T> {
     /// Dials, and advances the links that need it. Returns when to call it again, which is now if
     /// there are events to take.
     pub fn advance(&mut self, transport: &T, now: Time) -> Time {
+        self.advance_with(transport, now, |_, _| {})
+    }
+
+    /// Like [`advance`](Self::advance). `write_status` gives the status of a rank's link.
+    pub(crate) fn advance_with(
+        &mut self,
+        transport: &T,
+        now: Time,
+        mut write_status: impl FnMut(usize, &mut Vec<u8>),
+    ) -> Time {
         if now >= self.listen_at {
             self.listen_again(transport, now);
         }
-        while let Some(&(due, index)) = self.agenda.first().filter(|(due, _)| *due <= now) {
-            self.agenda.remove(&(due, index));
+        while let Some(&(due, index)) = self.timers.first().filter(|(due, _)| *due <= now) {
+            self.timers.remove(&(due, index));
             self.slots[index].due = Time::NEVER;
             self.touch(index);
         }
         for position in 0..self.touched.len() {
             let index = self.touched[position];
+            if let Some(link) = self.ranks_mut().get_mut(index).and_then(Slot::open_link) {
+                write_status(index, link.records.new_status());
+            }
             let due = self.advance_slot(transport, index, now);
             let slot = &mut self.slots[index];
             slot.is_touched = false;
             if due < slot.due {
-                self.agenda.remove(&(slot.due, index));
-                self.agenda.insert((due, index));
+                self.timers.remove(&(slot.due, index));
+                self.timers.insert((due, index));
                 slot.due = due;
             }
         }
         self.touched.clear();
-        let next = self.agenda.first().map_or(Time::NEVER, |(due, _)| *due);
+        let next = self.timers.first().map_or(Time::NEVER, |(due, _)| *due);
         if self.events.is_empty() { next.min(self.listen_at) } else { now }
     }
 
@@ -225,6 +250,28 @@ impl<T: Transport> Mesh<T> {
 
     fn ranks(&self) -> &[Slot<T::Channel>] {
         &self.slots[..self.slots.len() - 1]
+    }
+
+    fn ranks_mut(&mut self) -> &mut [Slot<T::Channel>] {
+        let ranks = self.slots.len() - 1;
+        &mut self.slots[..ranks]
+    }
+
+    /// Swaps the records that the last event brought into `out`, and returns their sender.
+    pub(crate) fn take_records(&mut self, out: &mut Vec<u8>) -> usize {
+        out.clear();
+        std::mem::swap(out, &mut self.received.1);
+        self.received.0
+    }
+
+    pub(crate) fn has_open_link(&self) -> bool {
+        self.slots.iter().any(|slot| slot.is_up)
+    }
+
+    /// Whether any message has yet to leave this host.
+    pub(crate) fn is_sending(&self) -> bool {
+        let mut links = self.slots.iter().filter_map(|slot| slot.link.as_ref());
+        links.any(|link| link.channel().counters().sends_in_flight > 0)
     }
 
     fn rank_of(&self, index: usize) -> usize {

@@ -12,6 +12,8 @@ pub struct MeshOptions {
     pub(super) run_id: u64,
     pub(super) settings: Vec<(&'static str, u32)>,
     pub(super) link: LinkOptions,
+    /// By rank, where links differ from `link` or are left out.
+    pub(super) links: Option<Vec<Option<LinkOptions>>>,
     pub(super) link_to_self: bool,
     pub(super) first_context: u64,
 }
@@ -30,6 +32,7 @@ impl MeshOptions {
             run_id: 0,
             settings: Vec::new(),
             link: LinkOptions::new(),
+            links: None,
             link_to_self: false,
             first_context: 0,
         }
@@ -65,6 +68,16 @@ impl MeshOptions {
     #[must_use]
     pub fn first_context(self, first: u64) -> Self {
         Self { first_context: first, ..self }
+    }
+
+    /// Gives the link to each rank its own sizes, and makes none where there is `None`.
+    pub(crate) fn links(self, links: Vec<Option<LinkOptions>>) -> Self {
+        Self { links: Some(links), ..self }
+    }
+
+    pub(super) fn link_to(&self, rank: usize) -> Option<LinkOptions> {
+        let options = self.links.as_ref().map_or(Some(self.link), |links| links[rank]);
+        options.filter(|_| rank != self.rank || self.link_to_self)
     }
 
     pub(super) fn problem(&self) -> Option<String> {

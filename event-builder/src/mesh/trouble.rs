@@ -13,4 +13,10 @@ pub enum Trouble {
     /// One side turned the other away.
     #[error(transparent)]
     Refused(Refusal),
+    /// The node is in reach, and has not ended an earlier run yet.
+    #[error("it has not ended the run before this one")]
+    EarlierRun,
+    /// The node is in reach, and lacks a link to this other rank.
+    #[error("it waits for rank {0}")]
+    WaitsFor(usize),
 }

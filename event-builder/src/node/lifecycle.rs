@@ -1,93 +1,297 @@
-//! A node's way through a run: joining, catching up, waiting for a quorum, and stopping.
+//! A node's way through one run: joining, stopping, retiring, failing and ending.
+
+use std::time::Duration;
 
 use evfab_api::{Time, Transport};
 
-use super::Node;
-use super::status::{Stage, Status};
-use crate::readout::Bounds;
-use crate::{Error, Sink, Source};
+use super::builder::BuilderRole;
+use super::record::{BuilderStage, Record};
+use super::source::SourceRole;
+use super::{Node, Phase};
+use crate::layout::Layout;
+use crate::mesh::Trouble;
+use crate::{Config, Error, Sink, Source};
 
-/// A stop ends the run at one event on all nodes: each says how far it has read, and all go on to
-/// the furthest.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Stop {
-    pub(super) horizon: u64,
-    /// When the readout last moved or was held, and at which event.
-    progress: (Time, u64),
+/// How long a run that is stopping waits with too few nodes in reach, at most.
+const LONGEST_STRANDED_STOP: Duration = Duration::from_secs(1);
+/// How long a node that has given up waits for its links to finish, at most.
+const LONGEST_GOODBYE: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum State {
+    /// Before its first step.
+    New,
+    /// Before its first run, which it does not start by itself.
+    Waiting,
+    InRun,
+    BetweenRuns,
+    /// It finishes its links, until this time at the latest.
+    Closing(Time),
+    Closed,
+}
+
+/// All that a node forgets when the next run starts.
+pub(super) struct Run {
+    pub(super) source: Option<SourceRole>,
+    pub(super) builder: Option<BuilderRole>,
+    /// The statuses that the two roles last gave each other.
+    pub(super) told_itself: [Record; 2],
+    pub(super) has_run_before: bool,
+    pub(super) joined_at: Option<Time>,
+    /// Since when too few nodes are in reach.
+    stranded_since: Option<Time>,
+    /// Once it is stopping: when it drops what it holds.
+    pub(super) stop_by: Option<Time>,
+    pub(super) is_leaving: bool,
+    /// What the caller gets at the end.
+    pub(super) failure: Option<Error>,
+    has_reported: bool,
+}
+
+impl Run {
+    pub(super) fn new(config: &Config, rank: usize, has_run_before: bool) -> Self {
+        let layout = Layout::new(config);
+        Self {
+            source: SourceRole::new(config, layout, rank, has_run_before),
+            builder: BuilderRole::new(config, layout, rank),
+            told_itself: [Record::Padding, Record::Padding],
+            has_run_before,
+            joined_at: None,
+            stranded_since: None,
+            stop_by: None,
+            is_leaving: false,
+            failure: None,
+            has_reported: false,
+        }
+    }
+
+    fn builder_stage(&self) -> Option<BuilderStage> {
+        self.builder.as_ref().map(|builder| builder.status().stage)
+    }
+
+    fn is_builder_waiting(&self) -> bool {
+        matches!(self.builder_stage(), Some(BuilderStage::Joining | BuilderStage::Stranded))
+    }
+
+    /// Whether either role knows that the run has started.
+    pub(super) fn has_begun(&self) -> bool {
+        self.source.as_ref().is_some_and(SourceRole::has_joined)
+            || self.builder_stage().is_some_and(|stage| stage != BuilderStage::Joining)
+    }
+
+    pub(super) fn is_ending(&self) -> bool {
+        self.stop_by.is_some()
+            || self.source.as_ref().is_some_and(SourceRole::is_dismissed)
+            || self.builder_stage() == Some(BuilderStage::Draining)
+    }
 }
 
 impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
-    pub(super) fn on_status(&mut self, peer: usize, status: Status, now: Time) {
-        self.roster.on_status(peer, status, now);
-        if status.is_stopping {
-            self.begin_stop(now);
-        }
-        // No builder passes a source that it waits for, so this one has been left behind.
-        if self.has_joined() {
-            let front = self.roster.distant_front(status.position, self.readout.next_block());
-            self.readout.skip_to(status.floor.max(front.unwrap_or(0)), &mut self.stats);
+    pub(super) fn phase(&self) -> Phase {
+        match self.state {
+            State::InRun if self.run.is_ending() || self.run.is_leaving => Phase::Stopping,
+            State::InRun if self.run.joined_at.is_some() => Phase::Running,
+            State::New | State::InRun => Phase::Joining,
+            State::Waiting | State::BetweenRuns => Phase::BetweenRuns,
+            State::Closing(_) => Phase::Stopping,
+            State::Closed => Phase::Closed,
         }
     }
 
-    pub(super) fn begin_stop(&mut self, now: Time) {
-        let horizon = self.stats.events_read.as_ref().map_or(0, |read| read.end);
-        self.stop.get_or_insert(Stop { horizon, progress: (now, horizon) });
+    /// Passes a stop on if it is the first, or the first with a limit, or has one far nearer.
+    pub(super) fn begin_stop(&mut self, by: Time, now: Time) {
+        let before = self.run.stop_by;
+        self.run.stop_by = Some(by.min(before.unwrap_or(Time::NEVER)));
+        if before.is_none_or(|before| by < before && by - now <= (before - now) / 2) {
+            self.run.source.iter_mut().for_each(|source| source.begin_stop(&self.stats));
+            self.run.builder.iter_mut().for_each(BuilderRole::touch);
+            (0..self.config.nodes()).for_each(|rank| self.tell_of_stop(rank, now));
+        }
     }
 
-    /// How far the readout may go, and when to decide that again.
-    pub(super) fn steer(&mut self, now: Time) -> Result<(Bounds, Time), Error> {
-        if !self.has_joined()
-            && let Some((stage, block)) = self.roster.start(self.readout.source.can_replay())
+    pub(super) fn tell_of_stop(&mut self, rank: usize, now: Time) {
+        if let Some(by) = self.run.stop_by.filter(|_| rank != self.rank) {
+            let nanos = (by - now).as_nanos().try_into().unwrap_or(u64::MAX);
+            self.send_record(
+                rank,
+                &Record::Stop { within: (by != Time::NEVER).then_some(nanos) },
+                now,
+            );
+        }
+    }
+
+    /// Retires from the run. The caller gets `failure` once that is done.
+    pub(super) fn leave(&mut self, failure: Option<Error>) {
+        self.run.is_leaving = true;
+        self.run.failure = self.run.failure.take().or(failure);
+        self.run.builder.iter_mut().for_each(BuilderRole::retire);
+        self.builder.waker().wake_by_ref();
+    }
+
+    /// Leaves at once, and drops what it holds.
+    pub(super) fn fail(&mut self, error: Error, now: Time) {
+        if self.state == State::InRun {
+            self.leave(Some(error));
+            self.end_run(true, now);
+        } else if self.is_idle() {
+            self.run.failure = Some(error);
+            self.close_links(now + LONGEST_GOODBYE);
+        }
+    }
+
+    /// Ends the run if it is over or cannot go on. Returns when to look again.
+    pub(super) fn watch_run(&mut self, now: Time) -> Time {
+        let is_source_in = self.run.source.as_ref().map(SourceRole::has_joined);
+        if is_source_in.unwrap_or(!self.run.is_builder_waiting()) {
+            self.run.joined_at.get_or_insert(now);
+        }
+        if self.run.builder_stage() == Some(BuilderStage::Running) {
+            self.builder.start_run(self.stats.run_number);
+        }
+        let source_failure = self.readout.take_failure().map(Error::Source);
+        if let Some(failure) =
+            source_failure.or_else(|| self.builder.take_failure().map(Error::Sink))
         {
-            tracing::debug!(rank = self.rank, ?stage, block, "joined the run");
-            (self.stage, self.joined_at) = (stage, Some(now));
-            self.readout.skip_to(block, &mut self.stats);
+            self.leave(Some(failure));
         }
-        if self.has_joined() {
-            self.readout.skip_to(self.builder.floor(), &mut self.stats);
+        let stop_by = self.run.stop_by.unwrap_or(Time::NEVER);
+        if self.is_run_over() {
+            self.end_run(false, now);
+        } else if now >= stop_by {
+            self.run.builder.iter_mut().for_each(BuilderRole::abandon);
+            self.end_run(true, now);
+        } else {
+            return stop_by.min(self.watch_sink(now)).min(self.watch_quorum(now));
         }
-        let next_block = self.readout.next_block();
-        let blocks = match self.stage {
-            Stage::Joining => 0,
-            _ => self.roster.lead_limit(self.readout.position(), next_block),
-        };
-        let is_blocked = next_block >= blocks && !self.readout.has_ended();
-        let is_stranded = is_blocked && !(self.has_joined() && self.roster.has_quorum());
-        if is_blocked && self.roster.too_many_have_ended() {
-            self.readout.end(now);
-        }
-        let (events, stop_due) = self.steer_stop(now);
-        let give_up_at = self.watch_quorum(is_stranded, now)?;
-        Ok((Bounds { blocks, events }, stop_due.min(give_up_at)))
+        now
     }
 
-    /// The event before which the readout must stay, and when it is ended regardless.
-    fn steer_stop(&mut self, now: Time) -> (u64, Time) {
-        let Some(stop) = self.stop.as_mut().filter(|_| !self.readout.has_ended()) else {
-            return (u64::MAX, Time::NEVER);
-        };
-        let (furthest, is_final) = self.roster.horizon();
-        let (horizon, next_event) = (furthest.max(stop.horizon), self.readout.next_event());
-        if self.readout.is_held() || next_event != stop.progress.1 {
-            stop.progress = (now, next_event);
-        }
-        // A source that has run dry, or lacks a quorum, would never reach the horizon.
-        let give_up_at = stop.progress.0 + self.config.deadline.max(self.config.liveness);
-        if (is_final && next_event >= horizon) || now >= give_up_at {
-            self.readout.end(now);
-        }
-        (horizon, give_up_at)
+    fn is_run_over(&self) -> bool {
+        let Run { source, builder, is_leaving, stop_by, .. } = &self.run;
+        // With all nodes there, the others may have begun to read, and must not lack this one.
+        let need_not_join = || *is_leaving || (stop_by.is_some() && !self.peers.are_all_linked());
+        let is_source_done = source.as_ref().is_none_or(|source| match source.has_joined() {
+            true => source.has_ended(&self.outbox) && (*is_leaving || source.is_released()),
+            false => source.is_released() || need_not_join(),
+        });
+        is_source_done
+            && builder.as_ref().is_none_or(|builder| {
+                let has_not_joined = self.run.joined_at.is_none() && self.run.is_builder_waiting();
+                builder.is_done(&self.builder) || (has_not_joined && need_not_join())
+            })
     }
 
-    fn watch_quorum(&mut self, is_stranded: bool, now: Time) -> Result<Time, Error> {
-        self.stranded_since = is_stranded.then(|| self.stranded_since.unwrap_or(now));
-        let waited = self.config.quorum_timeout;
-        let give_up_at = self.stranded_since.map_or(Time::NEVER, |since| since + waited);
+    fn watch_sink(&mut self, now: Time) -> Time {
+        let Some((since, timeout)) = self.builder.busy_since().zip(self.config.sink_timeout) else {
+            return Time::NEVER;
+        };
+        if now >= since + timeout {
+            tracing::warn!(
+                rank = self.rank,
+                ?timeout,
+                "the sink hangs, so this builder leaves the run"
+            );
+            self.builder.give_up_sink();
+            self.run.builder.iter_mut().for_each(BuilderRole::retire);
+        }
+        since + timeout
+    }
+
+    fn watch_quorum(&mut self, now: Time) -> Time {
+        let Run { source, joined_at, stop_by, .. } = &self.run;
+        let is_stranded = joined_at.is_none()
+            || self.run.is_builder_waiting()
+            || source.as_ref().is_some_and(SourceRole::is_stranded);
+        // A node that only delivers what it holds needs no other.
+        let is_stranded = is_stranded && self.run.builder_stage() != Some(BuilderStage::Draining);
+        let Config { quorum_timeout, liveness, .. } = self.config;
+        let (is_stopping, has_joined) = (stop_by.is_some(), joined_at.is_some());
+        self.run.stranded_since = is_stranded.then(|| self.run.stranded_since.unwrap_or(now));
+        let Some(since) = self.run.stranded_since else { return Time::NEVER };
+        let limit = if is_stopping { liveness.min(LONGEST_STRANDED_STOP) } else { Duration::MAX };
+        let give_up_at = since + quorum_timeout.min(limit);
         if now < give_up_at {
-            return Ok(give_up_at);
+            return give_up_at;
         }
-        let absent = (0..self.config.nodes()).filter(|peer| !self.roster.is_up(*peer));
-        let absent = absent.map(|peer| (peer, self.mesh.trouble(peer))).collect();
-        Err(Error::TooFewNodes { waited, absent })
+        if is_stopping && !has_joined {
+            self.end_run(true, now);
+        } else {
+            let waited = if is_stopping { now - since } else { quorum_timeout };
+            self.fail(Error::TooFewNodes { waited, absent: self.absent() }, now);
+        }
+        now
+    }
+
+    fn absent(&self) -> Vec<(usize, Option<Trouble>)> {
+        let linked = (0..self.config.nodes()).filter(|rank| self.peers.needs_link(*rank));
+        let absent = linked.filter_map(|rank| match self.peers.is_member(rank) {
+            false => Some((rank, self.peers.trouble(rank).or(self.mesh.trouble(rank)))),
+            // A node that only reads out has no link of its own to the other sources.
+            true if self.run.builder.is_none() => {
+                Some((rank, Some(Trouble::WaitsFor(self.run.source.as_ref()?.lacked_by(rank)?))))
+            }
+            true => None,
+        });
+        absent.collect()
+    }
+
+    /// `is_forced`: it has not sent and delivered all that it has.
+    fn end_run(&mut self, is_forced: bool, now: Time) {
+        let last_statuses = |rank| self.run.statuses(self.config.role(rank), None, false);
+        let members = (0..self.config.nodes())
+            .filter(|rank| *rank != self.rank && self.peers.is_member(*rank));
+        let statuses: Vec<_> = members
+            .flat_map(|rank| last_statuses(rank).map(move |status| (rank, status)))
+            .collect();
+        self.mail.records.extend(statuses);
+        self.send_mail(now);
+        if is_forced {
+            let Self { run, readout, stats, .. } = self;
+            stats.losses.unsent += readout.end().message.map_or(0, |(cover, _)| cover.count);
+            self.outbox.drop_all(stats, now);
+            run.source.iter_mut().for_each(|source| source.confirm_none(stats));
+        }
+        if let Some(role) = &self.run.builder {
+            self.builder.end_run(role.quorum(), &mut self.stats);
+        }
+        self.run.failure = self.run.failure.take().or(self.builder.take_failure().map(Error::Sink));
+        self.state = State::BetweenRuns;
+        self.greet_all(now);
+        if self.run.is_leaving || !self.keeps_links {
+            let goodbye = LONGEST_GOODBYE.min(self.config.liveness);
+            self.close_links(if is_forced { now + goodbye } else { Time::NEVER });
+        } else {
+            self.report_losses();
+        }
+    }
+
+    pub(super) fn close_links(&mut self, by: Time) {
+        self.mesh.finish();
+        self.state = State::Closing(by);
+    }
+
+    /// Returns when to look again.
+    pub(super) fn watch_links(&mut self, now: Time) -> Time {
+        let State::Closing(by) = self.state else { return Time::NEVER };
+        if self.mesh.has_open_link() && now < by {
+            return by;
+        }
+        self.take_mesh_events(None, now);
+        self.state = State::Closed;
+        self.report_losses();
+        Time::NEVER
+    }
+
+    /// Once for each run, when the counts are final.
+    fn report_losses(&mut self) {
+        let crate::Stats { events_incomplete: incomplete, events_corrupt: corrupt, losses, .. } =
+            self.stats;
+        if !std::mem::replace(&mut self.run.has_reported, true) && !self.stats.is_lossless() {
+            tracing::warn!(rank = self.rank, incomplete, corrupt, fragments_lost = %losses, "the run lost data");
+            if self.config.fail_on_loss {
+                self.run.failure.get_or_insert(Error::Lost { incomplete, corrupt, losses });
+            }
+        }
+        self.controlled.publish(self.phase(), &self.stats);
     }
 }

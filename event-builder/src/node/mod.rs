@@ -1,55 +1,122 @@
-//! One node of a run: a readout unit and a builder unit on a mesh.
+//! One node of a run: a source, a builder or both, on a mesh.
 
+mod agreement;
+mod assignments;
+mod builder;
+mod control;
 mod lifecycle;
 mod peers;
-mod sender;
-mod status;
+mod receiving;
+mod record;
+mod runs;
+mod sending;
+mod source;
 
 use evfab_api::{Event, Time, Transport};
 
-use self::lifecycle::Stop;
+use self::builder::Circumstances;
+use self::control::Controlled;
+pub use self::control::{Control, Phase};
+use self::lifecycle::{Run, State};
 use self::peers::Peers;
-use self::sender::MeshOutlet;
-use self::status::{PROTOCOL_VERSION, Stage, Status};
+use self::record::Mail;
 use crate::builder::Builder;
+use crate::config::Ranks;
 use crate::driver::Alarm;
-use crate::fragment::Layout;
-use crate::mesh::{Mesh, MeshEvent, MeshOptions};
-use crate::readout::{LocalShare, Readout};
-use crate::{Config, Drive, Error, Progress, Schedule, Sink, Source, Stats};
+use crate::layout::Layout;
+use crate::mesh::Mesh;
+use crate::readout::{LocalShare, Outbox, Readout};
+use crate::{
+    Block, Config, Drive, Error, LinearShift, Packer, Progress, Role, Schedule, Sink, Source,
+    Stats, Supply,
+};
 
-/// One rank of an event builder: it sends its [`Source`]'s fragments to all builders, and gives
-/// its share of the events to its [`Sink`]. Run it through [`Drive`].
+/// Rounds in the window beyond the credits, so that it never slows a healthy run.
+const SPARE_ROUNDS: u64 = 4;
+
+/// How many blocks a source may be ahead of the majority.
+fn window(config: &Config) -> u64 {
+    (config.credits as u64 + SPARE_ROUNDS) * Ranks::builders(config).len() as u64
+}
+
+/// One rank of an event builder. As a source it sends its [`Source`]'s fragments to the builders,
+/// and as a builder it gives its share of the events to its [`Sink`]. Run it through [`Drive`].
 ///
 /// A run starts once all nodes are connected. After that, nodes may die and come back.
 #[derive(derive_more::Debug)]
-#[debug("Node(rank {} of {}, {:?})", self.rank, self.config.nodes(), self.stage)]
+#[debug("Node(rank {} of {}, {:?})", self.rank, self.config.nodes(), self.state)]
 pub struct Node<T: Transport, S, K> {
     config: Config,
     rank: usize,
     mesh: Mesh<T>,
-    roster: Peers,
+    peers: Peers,
+    /// The settings that greetings compare.
+    settings: [u64; 7],
+    schedule: Box<dyn Schedule>,
     readout: Readout<S>,
+    outbox: Outbox,
     builder: Builder<K>,
+    /// `None` unless its own share skips the network.
     local: Option<LocalShare>,
+
+    state: State,
+    keeps_links: bool,
+    run: Run,
     stats: Stats,
+    controlled: Controlled,
 
-    stage: Stage,
-    joined_at: Option<Time>,
-    stop: Option<Stop>,
-    /// Since when too few nodes are in reach to read out.
-    stranded_since: Option<Time>,
-    /// What the others were last told without waiting for a heartbeat.
-    announced: Status,
-    is_lead_limited: bool,
-
+    mail: Mail,
+    records: Vec<u8>,
     events: Vec<Event>,
     alarm: Alarm,
     transport: T,
 }
 
+/// Stands for the source of a node that only builds, and for the sink of one that only reads out.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Unused;
+
+impl Source for Unused {
+    fn fill(&mut self, _: &mut Packer) -> Supply {
+        Supply::End
+    }
+}
+
+impl Sink for Unused {
+    fn take(&mut self, block: Block) {
+        block.fail("this node builds, and was given no sink");
+    }
+}
+
+impl<T: Transport, S: Source> Node<T, S, Unused> {
+    /// Like [`new`](Self::new), for a rank whose role is [`Role::Source`].
+    pub fn source_only(
+        transport: T,
+        config: &Config,
+        rank: usize,
+        source: S,
+    ) -> Result<Self, Error> {
+        config.check_role(rank, Role::Source)?;
+        Self::new(transport, config, rank, source, Unused)
+    }
+}
+
+impl<T: Transport, K: Sink> Node<T, Unused, K> {
+    /// Like [`new`](Self::new), for a rank whose role is [`Role::Builder`].
+    pub fn builder_only(
+        transport: T,
+        config: &Config,
+        rank: usize,
+        sink: K,
+    ) -> Result<Self, Error> {
+        config.check_role(rank, Role::Builder)?;
+        Self::new(transport, config, rank, Unused, sink)
+    }
+}
+
 impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
-    /// Listens at the address of `rank`, and registers [`Config::bytes_per_node`] of memory.
+    /// Listens at the address of `rank`, and registers [`Config::bytes_of`] that rank. A source or a
+    /// sink that its role has no use for is never called.
     pub fn new(
         transport: T,
         config: &Config,
@@ -72,39 +139,45 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
         sink: K,
     ) -> Result<Self, Error> {
         config.check_rank(rank)?;
-        let (layout, now) = (Layout::new(config), transport.now());
-        let mesh = Mesh::new(&transport, acceptor, mesh_options(config, rank))?;
+        let (layout, stats) = (Layout::new(config), Stats::new(config, rank));
+        let mesh = Mesh::new(&transport, acceptor, agreement::mesh_options(config, rank))?;
         let readout = Readout::new(&transport, config, layout, rank, source)?;
-        let mut node = Self {
+        Ok(Self {
             config: config.clone(),
             rank,
             mesh,
-            roster: Peers::new(config, rank, now),
-            local: config.local_shortcut.then(|| readout.local_share(config.credits)),
+            peers: Peers::new(config, rank),
+            settings: agreement::further_settings(config, &LinearShift),
+            schedule: Box::new(LinearShift),
+            local: readout.local_share(config).filter(|_| config.local_shortcut),
             readout,
-            builder: Builder::new(layout, sink, transport.waker()),
-            stats: Stats::new(config.nodes()),
-            stage: Stage::Joining,
-            joined_at: None,
-            stop: None,
-            stranded_since: None,
-            announced: Status::default(),
-            is_lead_limited: false,
+            outbox: Outbox::new(config.nodes()),
+            builder: Builder::new(config, layout, sink, transport.waker()),
+            state: State::New,
+            keeps_links: false,
+            run: Run::new(config, rank, false),
+            controlled: Controlled::new(&stats, transport.waker()),
+            stats,
+            mail: Mail::default(),
+            records: Vec::new(),
             events: Vec::new(),
             alarm: Alarm::default(),
             transport,
-        };
-        if config.local_shortcut {
-            node.on_mesh_event(MeshEvent::Up(rank), now)?;
-        }
-        Ok(node)
+        })
     }
 
-    /// Replaces the [`LinearShift`](crate::LinearShift).
+    /// Replaces the [`LinearShift`].
     #[must_use]
     pub fn schedule(mut self, schedule: impl Schedule + 'static) -> Self {
-        self.readout.schedule = Box::new(schedule);
+        self.settings = agreement::further_settings(&self.config, &schedule);
+        self.schedule = Box::new(schedule);
         self
+    }
+
+    /// A handle for other threads.
+    pub fn control(&self) -> Control {
+        self.controlled.publish(self.phase(), &self.stats);
+        self.controlled.control().clone()
     }
 
     /// The source.
@@ -117,92 +190,36 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
         &mut self.builder.sink
     }
 
-    fn has_joined(&self) -> bool {
-        self.stage != Stage::Joining
-    }
-
-    fn on_mesh_event(&mut self, event: MeshEvent, now: Time) -> Result<(), Error> {
-        match event {
-            MeshEvent::Up(peer) => {
-                tracing::debug!(rank = self.rank, peer, "up");
-                self.roster.on_up(peer, now);
-                self.stats.peers[peer].is_up = true;
-            }
-            MeshEvent::Down(peer, outcome) => {
-                if let Err(error) = outcome {
-                    tracing::warn!(rank = self.rank, peer, %error, "lost a node");
-                    self.stats.peers[peer].failures += 1;
-                }
-                self.roster.on_down(peer);
-                self.stats.peers[peer].is_up = false;
-            }
-            MeshEvent::Note(peer, note) => self.on_status(peer, Status::from_note(&note), now),
-            MeshEvent::Delivery(peer, delivery) => {
-                self.roster.on_activity(peer, now);
-                match delivery.into_message() {
-                    Ok((block, buffer)) => {
-                        self.builder.insert(peer, block, buffer, &mut self.stats, now)
-                    }
-                    Err(_batch) => self.stats.messages_dropped += 1,
-                }
-                // A message that came too late has been dropped.
-                self.mesh.release(peer);
-            }
-            // A node that is running is not the one at fault.
-            MeshEvent::Refused(rank, refusal) if !self.has_joined() => {
-                return Err(Error::Refused { rank, refusal });
-            }
-            MeshEvent::Refused(..) => {}
+    /// Does what the links need and, during a run, what the roles do. Returns when it has more to
+    /// do without an event.
+    fn work(&mut self) -> (Time, Time) {
+        if self.state == State::New {
+            self.begin_run(0);
         }
-        Ok(())
-    }
-
-    /// Delivers what is ready, and gives back the credit for what was dropped.
-    fn build(&mut self, now: Time) -> Time {
-        let due = self.builder.advance(&mut self.roster, &mut self.stats, now);
-        if self.builder.take_returns() {
+        let had_events = self.transport.poll(&mut self.events) > 0;
+        let now = self.transport.now();
+        self.receive(now);
+        self.follow_orders(now);
+        let mut due = if had_events { now } else { Time::NEVER };
+        if self.state == State::InRun {
+            due = due.min(self.build(now)).min(self.read_out(now)).min(self.watch_run(now));
+        }
+        if self.builder.take_returns(&mut self.stats) {
             (0..self.config.nodes()).for_each(|peer| self.mesh.release(peer));
+            due = now;
         }
-        due
+        due = due.min(self.send_mail(now)).min(self.advance_links(now)).min(self.watch_links(now));
+        (due.min(self.controlled.publish_soon(self.phase(), &self.stats, now)), now)
     }
 
-    fn read_out(&mut self, now: Time) -> Result<Time, Error> {
-        let (bounds, due) = self.steer(now)?;
-        let mut outlet = MeshOutlet {
-            mesh: &mut self.mesh,
-            roster: &self.roster,
-            builder: &mut self.builder,
-            local: self.local.as_ref(),
-            now,
-            misuse: None,
-        };
-        let due = due.min(self.readout.advance(bounds, &mut outlet, &mut self.stats, now));
-        self.is_lead_limited = self.readout.next_block() >= bounds.blocks;
-        outlet.misuse.map_or(Ok(due), Err)
-    }
-
-    /// Returns whether the status has changed, which the node's own builder may be waiting for.
-    fn publish(&mut self, now: Time) -> bool {
-        let status = Status {
-            position: self.readout.position(),
-            floor: self.builder.floor(),
-            horizon: self.stop.map_or(0, |stop| stop.horizon),
-            blocks_packed: self.readout.blocks_packed(),
-            stage: self.stage,
-            is_held: self.readout.is_held(),
-            is_stopping: self.stop.is_some(),
-            has_ended: self.readout.has_ended(),
-        };
-        let milestones = |status: Status| (status.stage, status.is_stopping, status.has_ended);
-        let others_may_wait = self.is_lead_limited && status.position != self.announced.position;
-        if others_may_wait || milestones(status) != milestones(self.announced) {
-            self.announced = status;
-            self.mesh.announce();
-        }
-        if self.config.local_shortcut {
-            self.roster.on_status(self.rank, status, now);
-        }
-        self.mesh.set_note(status.to_note())
+    /// Delivers what is ready.
+    fn build(&mut self, now: Time) -> Time {
+        let Some(role) = &mut self.run.builder else { return Time::NEVER };
+        let circumstances =
+            Circumstances { peers: &self.peers, is_stopping: self.run.stop_by.is_some() };
+        let due =
+            role.advance(&mut self.builder, circumstances, &mut self.stats, &mut self.mail, now);
+        due.min(self.send_mail(now))
     }
 }
 
@@ -214,56 +231,29 @@ impl<T: Transport, S: Source, K: Sink> Drive for Node<T, S, K> {
     }
 
     fn step(&mut self) -> Result<Progress, Error> {
-        self.transport.poll(&mut self.events);
-        let now = self.transport.now();
-        let had_events = !self.events.is_empty();
-        for event in self.events.drain(..) {
-            self.mesh.handle(event, now);
+        if self.state == State::Waiting {
+            self.begin_run(0);
         }
-        while let Some(event) = self.mesh.next_event() {
-            self.on_mesh_event(event, now)?;
-        }
-        let mut due = self.build(now).min(self.read_out(now)?);
-        if self.publish(now) || had_events {
-            due = now;
-        }
-        if self.readout.has_ended() && self.builder.is_empty() && self.roster.all_have_ended() {
-            self.mesh.finish();
-        }
-        due = due.min(self.mesh.advance(&self.transport, now));
-        if self.mesh.is_finished() && self.builder.is_empty() && due > now {
-            return Ok(Progress::Finished);
+        let (due, now) = self.work();
+        if matches!(self.state, State::BetweenRuns | State::Closed) {
+            return self.run.failure.take().map_or(Ok(Progress::Finished), Err);
         }
         Ok(self.alarm.set(&self.transport, due, now))
     }
 
-    /// Ends the run on all nodes, after the last event that any source has read.
+    /// Ends the run on all nodes, as [`Control::stop`] does.
     fn stop(&mut self) {
-        if self.stop.is_none() {
-            self.begin_stop(self.transport.now());
+        if self.run.stop_by.is_none() {
+            self.begin_stop(Time::NEVER, self.transport.now());
             self.builder.waker().wake_by_ref();
         }
     }
 
     fn joined_at(&self) -> Option<Time> {
-        self.joined_at
+        self.run.joined_at
     }
 
     fn stats(&self) -> &Stats {
         &self.stats
     }
-}
-
-fn mesh_options(config: &Config, rank: usize) -> MeshOptions {
-    MeshOptions::new(rank, config.addresses.clone())
-        .run_id(config.run_id)
-        .link(config.link_options())
-        .link_to_self(!config.local_shortcut)
-        .agree("event protocol version", PROTOCOL_VERSION)
-        .agree("number of events in a message", config.block_events as u32)
-        .agree("longest fragment", config.max_fragment_size as u32)
-        .agree("number of credits", config.credits as u32)
-        .agree("checksum switch", config.checksums.into())
-        .agree("quorum (0 for a majority)", config.quorum.unwrap_or(0) as u32)
-        .agree("number of events (modulo 2^32, 0 for no limit)", config.events.unwrap_or(0) as u32)
 }

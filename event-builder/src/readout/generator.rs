@@ -7,7 +7,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::{Packer, Source, Supply};
-use crate::FragmentHeader;
+use crate::{BoxError, FragmentHeader};
 
 /// Lengths drawn at the start and then reused. A prime, so that blocks of any size differ.
 const LENGTHS: usize = 4093;
@@ -39,7 +39,8 @@ impl Generator {
         Self { payload_lengths: lengths.collect(), events_per_second: None, start: None }
     }
 
-    /// Supplies at most this many events a second: at least 1.
+    /// Supplies at most this many events a second: at least 1. When the run stops, it catches up
+    /// with the other sources at once.
     #[must_use]
     pub fn events_per_second(self, rate: u64) -> Self {
         Self { events_per_second: Some(rate.max(1)), ..self }
@@ -47,7 +48,8 @@ impl Generator {
 
     /// How many of the wanted events are due, and when all are.
     fn due(&mut self, packer: &Packer) -> (u64, Time) {
-        let Some(rate) = self.events_per_second.map(u128::from) else {
+        let Some(rate) = self.events_per_second.map(u128::from).filter(|_| !packer.is_stopping())
+        else {
             return (packer.wanted(), Time::ZERO);
         };
         let (start, first) = *self.start.get_or_insert((packer.now(), packer.next_event()));
@@ -73,6 +75,11 @@ impl Default for Generator {
 }
 
 impl Source for Generator {
+    fn start_run(&mut self, _: u64) -> Result<(), BoxError> {
+        self.start = None;
+        Ok(())
+    }
+
     fn fill(&mut self, packer: &mut Packer) -> Supply {
         let (count, all_due) = self.due(packer);
         let (longest, writes_payload) = (packer.max_payload(), packer.has_checksums());

@@ -2,33 +2,33 @@
 
 use std::task::{Context, Poll};
 
-use evfab_api::{Buffer, Part, Parts, Pool, Time};
+use evfab_api::{Buffer, Part, Parts, Pool};
 
 use super::Sending;
-use crate::builder::Builder;
+use crate::builder::{Builder, Cover};
 use crate::{Sink, Stats};
 
 /// The way of a node's own share to its builder, past the network.
 pub(crate) struct LocalShare {
     pub(super) pool: Pool,
-    pub(super) rank: usize,
+    /// The node's index among the sources.
+    pub(super) source: usize,
     pub(super) credits: usize,
 }
 
 impl LocalShare {
-    pub(crate) fn rank(&self) -> usize {
-        self.rank
+    pub(crate) fn has_room(&self, builder: &Builder<impl Sink>) -> bool {
+        builder.held(self.source) < self.credits
     }
 
     pub(crate) fn hand_over(
         &self,
         builder: &mut Builder<impl Sink>,
-        block: u64,
+        cover: &Cover,
         mut message: Parts,
         stats: &mut Stats,
-        now: Time,
     ) -> Sending {
-        if builder.held(self.rank) >= self.credits {
+        if !self.has_room(builder) {
             return Sending::Stalled(message);
         }
         let buffer = if matches!(message[..], [Part::Buffer(_)])
@@ -42,7 +42,7 @@ impl LocalShare {
         } else {
             return Sending::Stalled(message);
         };
-        builder.insert(self.rank, block, buffer, stats, now);
+        builder.insert(self.source, cover, buffer, stats);
         Sending::Sent
     }
 }

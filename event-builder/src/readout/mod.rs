@@ -1,79 +1,88 @@
-//! The readout unit: gathers a round of blocks from the source, then sends each to its builder.
+//! The readout unit: has the source fill one message after another.
 //!
-//! A block is sent once, to one builder, and never again. That is why no event is built twice.
+//! Its messages cover ascending ranges of ids that never overlap, and each is sent once. That is
+//! why no event is built twice.
 
 mod generator;
 mod local;
+mod outbox;
+mod packer;
 mod schedule;
 mod source;
 
-use std::task::{Context, Poll, Waker};
+use std::ops::Range;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use evfab_api::{Parts, Pool, Time, Transport, TransportExt};
 
-pub use generator::Generator;
-pub(crate) use local::LocalShare;
-pub use schedule::{LinearShift, Schedule};
-pub use source::{PackError, Packer, Source, Supply};
-
-use crate::fragment::Layout;
-use crate::{Config, Error, Stats};
+pub use self::generator::Generator;
+pub(crate) use self::local::LocalShare;
+pub(crate) use self::outbox::{Outbox, Sending};
+use self::packer::Setting;
+pub use self::packer::{PackError, Packer};
+pub use self::schedule::{LinearShift, Schedule};
+pub use self::source::{Source, Supply};
+use crate::builder::Cover;
+use crate::layout::Layout;
+use crate::{Cause, Config, Error, Stats};
 
 /// The pause between rounds on a clock that stands still while a node works, as the simulator's
 /// does. Without it, a node that needs no network would never let time pass.
-const SHORTEST_ROUND: Duration = Duration::from_micros(1);
-
-/// The way to the builders.
-pub(crate) trait Sender {
-    /// The builders in reach, sorted.
-    fn living(&self) -> Vec<usize>;
-
-    fn send(&mut self, builder: usize, block: u64, message: Parts, stats: &mut Stats) -> Sending;
-}
-
-pub(crate) enum Sending {
-    Sent,
-    Stalled(Parts),
-    /// The builder is gone, and the message with it.
-    Dropped,
-}
+pub(crate) const SHORTEST_ROUND: Duration = Duration::from_micros(1);
 
 /// How far the readout may go now.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Bounds {
-    pub(crate) blocks: u64,
-    pub(crate) events: u64,
+    /// The source supplies only ids below this.
+    pub(crate) end: u64,
+    /// A new message covers only ids below this, since another builder may get the rest.
+    pub(crate) cut: u64,
+    /// A message that is not full may leave.
+    pub(crate) may_flush: bool,
+    pub(crate) is_stopping: bool,
 }
 
-struct Outgoing {
-    block: u64,
-    builder: usize,
-    message: Option<Parts>,
-    stalled_since: Option<Time>,
+/// What came of asking the source.
+pub(crate) enum Read {
+    Packed(Packed),
+    /// The source has more at `promised`. The readout has more to do at `due`.
+    Waiting {
+        promised: Time,
+        due: Time,
+    },
+    /// It has reached its bounds, and has more to do at this time.
+    AtBounds(Time),
+    NoBuffer,
+}
+
+/// A message, and the ids after it for which the source has nothing. Either may be empty.
+#[derive(Default)]
+pub(crate) struct Packed {
+    pub(crate) message: Option<(Cover, Parts)>,
+    pub(crate) gap: Range<u64>,
 }
 
 pub(crate) struct Readout<S> {
     pub(crate) source: S,
-    pub(crate) schedule: Box<dyn Schedule>,
-    layout: Layout,
-    rank: usize,
-    pool: Pool,
-    waker: Waker,
-    /// How long part of a round waits for the rest.
-    linger: Duration,
+    setting: Setting,
+    /// `None` on a node that only builds.
+    pool: Option<Pool>,
+    pub(crate) flush_after: Duration,
 
-    /// The block that is being packed, or will be next.
-    next_block: u64,
+    /// The first id of the message that is being packed, or will be next.
+    position: u64,
     packer: Option<Packer>,
-    round: Vec<Outgoing>,
-    round_started: Time,
-    /// `round` has its builders and is being sent.
-    is_sealed: bool,
-    last_sealed: Option<Time>,
-    lacks_buffer: bool,
-    source_ended: bool,
-    blocks_packed: u32,
+    flush_at: Time,
+    /// Until its first fragment, if an earlier life of the node may have covered the ids that it
+    /// skips. It then claims no gap, and if it ends, it does so no earlier than this id.
+    unknown_below: Option<u64>,
+    has_ended: bool,
+    /// The last message was in the source's own memory.
+    is_attaching: bool,
+    /// Wraps; a change shows that the source is alive.
+    activity: u8,
+    failure: Option<Cause>,
 }
 
 impl<S: Source> Readout<S> {
@@ -84,201 +93,175 @@ impl<S: Source> Readout<S> {
         rank: usize,
         source: S,
     ) -> Result<Self, Error> {
+        let pool = || transport.pool(config.send_buffers(), config.message_size(rank));
+        let longest = config.fragment_size_of(rank);
         Ok(Self {
             source,
-            schedule: Box::new(LinearShift),
-            layout,
-            rank,
-            pool: transport.pool(config.send_buffers(), config.message_size())?,
-            waker: transport.waker(),
-            linger: config.deadline / 4,
-            next_block: 0,
+            setting: Setting { layout, rank, longest, waker: transport.waker() },
+            pool: config.role(rank).is_source().then(pool).transpose()?,
+            flush_after: config.flush_after.min(config.deadline / 4).max(SHORTEST_ROUND),
+            position: layout.first_id,
             packer: None,
-            round: Vec::new(),
-            round_started: Time::ZERO,
-            is_sealed: false,
-            last_sealed: None,
-            lacks_buffer: false,
-            source_ended: false,
-            blocks_packed: 0,
+            flush_at: Time::NEVER,
+            unknown_below: None,
+            has_ended: false,
+            is_attaching: false,
+            activity: 0,
+            failure: None,
         })
     }
 
-    pub(crate) fn local_share(&self, credits: usize) -> LocalShare {
-        LocalShare { pool: self.pool.clone(), rank: self.rank, credits }
+    pub(crate) fn local_share(&self, config: &Config) -> Option<LocalShare> {
+        let source = crate::config::Ranks::sources(config).index_of(self.setting.rank)?;
+        Some(LocalShare { pool: self.pool.clone()?, source, credits: config.credits })
     }
 
-    pub(crate) fn next_block(&self) -> u64 {
-        self.next_block
+    /// Forgets the last run.
+    pub(crate) fn reset(&mut self) {
+        (self.position, self.packer) = (self.setting.layout.first_id, None);
+        (self.unknown_below, self.has_ended) = (None, false);
     }
 
-    pub(crate) fn next_event(&self) -> u64 {
-        self.packer.as_ref().map_or(self.layout.first_event(self.next_block), Packer::next_event)
+    /// Starts a run at `position`. An earlier life may have sent the ids below `unknown_below`.
+    pub(crate) fn start(&mut self, run_number: u64, position: u64, unknown_below: Option<u64>) {
+        (self.position, self.unknown_below) = (position, unknown_below);
+        if let Err(error) = self.source.start_run(run_number) {
+            self.failure = Some(Cause::new(error));
+            self.end();
+        }
     }
 
-    /// The lowest block that may still be sent.
+    /// The lowest id that a later message or gap may have.
     pub(crate) fn position(&self) -> u64 {
-        self.round.iter().map(|outgoing| outgoing.block).min().unwrap_or(self.next_block)
+        self.position
     }
 
-    /// Wraps; a change shows that the source is alive.
-    pub(crate) fn blocks_packed(&self) -> u32 {
-        self.blocks_packed
+    /// The lowest id that the source may still supply.
+    pub(crate) fn next_event(&self) -> u64 {
+        self.packer.as_ref().map_or(self.position, Packer::next_event)
     }
 
-    /// Whether it waits for builders, and not for its source.
-    pub(crate) fn is_held(&self) -> bool {
-        self.is_sealed || self.lacks_buffer
+    pub(crate) fn activity(&self) -> u8 {
+        self.activity
+    }
+
+    pub(crate) fn is_attaching(&self) -> bool {
+        self.is_attaching
+    }
+
+    pub(crate) fn is_resuming(&self) -> bool {
+        self.unknown_below.is_some()
     }
 
     pub(crate) fn has_ended(&self) -> bool {
-        self.source_ended && self.round.is_empty()
+        self.has_ended
     }
 
-    /// Takes no more from the source. What is packed is still sent.
-    pub(crate) fn end(&mut self, now: Time) {
-        if !self.is_sealed {
-            self.close_block(now);
-            (self.source_ended, self.lacks_buffer) = (true, false);
-        }
+    pub(crate) fn take_failure(&mut self) -> Option<Cause> {
+        self.failure.take()
     }
 
-    /// Gives up everything before `block`.
-    pub(crate) fn skip_to(&mut self, block: u64, stats: &mut Stats) {
-        if block > self.next_block {
-            stats.messages_unsent += self.round.len() as u64;
-            self.round.clear();
-            (self.next_block, self.packer, self.is_sealed) = (block, None, false);
-        }
+    /// Takes no more from the source, and returns the last that was packed.
+    pub(crate) fn end(&mut self) -> Packed {
+        let packed = self.close();
+        self.has_ended = true;
+        self.position = self.position.max(self.unknown_below.unwrap_or(0));
+        packed
     }
 
-    /// Gathers and sends at most one round. Returns when it has more to do without an event.
-    pub(crate) fn advance(
-        &mut self,
-        bounds: Bounds,
-        outlet: &mut impl Sender,
-        stats: &mut Stats,
-        now: Time,
-    ) -> Time {
-        if !self.is_sealed {
-            if self.last_sealed == Some(now) {
-                return now + SHORTEST_ROUND;
-            }
-            let (is_whole, more_at) = self.gather(bounds, stats, now);
-            if self.round.is_empty() {
-                return more_at;
-            }
-            if !is_whole && !self.source_ended && now < self.round_started + self.linger {
-                return more_at.min(self.round_started + self.linger);
-            }
-            self.seal(&outlet.living(), now);
-        }
-        self.send(outlet, stats, now);
-        if self.is_sealed { Time::NEVER } else { now }
+    /// Gives up the ids before `id`, and returns what was packed.
+    pub(crate) fn skip_to(&mut self, id: u64) -> Packed {
+        let packed = self.close();
+        self.position = self.position.max(id);
+        packed
     }
 
-    /// Returns whether the round is whole, and when the source has more.
-    fn gather(&mut self, bounds: Bounds, stats: &mut Stats, now: Time) -> (bool, Time) {
-        self.lacks_buffer = false;
-        while !self.source_ended {
-            if self.next_event() >= self.layout.event_limit {
-                self.end(now);
-                return (true, now);
+    /// Asks the source until it has filled one message, or has no more now.
+    pub(crate) fn read(&mut self, bounds: Bounds, stats: &mut Stats, now: Time) -> Read {
+        let mut has_jumped = false;
+        let (promised, ask_at) = loop {
+            if self.next_event() >= self.setting.layout.end_id {
+                return Read::Packed(self.end());
             }
-            if self.next_block >= bounds.blocks || self.next_event() >= bounds.events {
-                break;
+            if self.next_event() >= bounds.end {
+                break (None, Time::NEVER);
             }
-            let packer = match &mut self.packer {
-                Some(packer) => packer,
-                empty => match self.pool.poll_take(&mut Context::from_waker(&self.waker)) {
-                    Poll::Ready(buffer) => {
-                        let waker = self.waker.clone();
-                        empty.insert(Packer::new(
-                            self.layout,
-                            self.rank,
-                            self.next_block,
-                            buffer,
-                            waker,
-                        ))
-                    }
-                    Poll::Pending => {
-                        self.lacks_buffer = true;
-                        break;
-                    }
-                },
-            };
-            packer.open(bounds.events, now);
-            let first = packer.next_event();
-            let supply = self.source.fill(packer);
-            let (next, is_complete) = (packer.next_event(), packer.is_complete());
-            if next > first {
-                stats.events_read.get_or_insert(first..next).end = next;
+            if !self.open_packer(bounds.cut) {
+                return Read::NoBuffer;
             }
-            if is_complete {
-                self.close_block(now);
-            }
-            let is_whole = is_complete && self.next_block.is_multiple_of(self.layout.nodes as u64);
+            let Some((supply, has_pushed)) = self.fill(bounds, stats, now) else { continue };
             match supply {
-                Supply::End => self.end(now),
-                Supply::JumpTo(event) if event > self.next_event() => {
-                    self.close_block(now);
-                    self.next_block = self.next_block.max(event.div_ceil(self.layout.block_events));
-                    return (true, now);
+                _ if self.failure.is_some() => return Read::Packed(self.end()),
+                Supply::End => return Read::Packed(self.end()),
+                _ if self.packer.as_ref().is_some_and(Packer::is_complete) => {
+                    return Read::Packed(self.close());
                 }
-                _ if is_whole => return (true, now),
-                _ if is_complete => {}
-                Supply::At(time) => return (false, time),
-                Supply::More | Supply::JumpTo(_) => return (false, now + SHORTEST_ROUND),
+                Supply::At(Time::NEVER) => break (Some(Time::NEVER), Time::NEVER),
+                // It may name the time at which its block is full, and have a part long before.
+                Supply::At(time) => break (Some(time), time.min(now + self.flush_after)),
+                _ if has_pushed => has_jumped = false,
+                Supply::JumpTo(_) if !has_jumped => has_jumped = true,
+                _ => break (Some(now), now + SHORTEST_ROUND),
             }
+        };
+        let has_fragments = self.packer.as_ref().is_some_and(|packer| !packer.is_empty());
+        let flush_at = if bounds.may_flush || !has_fragments { self.flush_at } else { Time::NEVER };
+        match promised {
+            _ if now >= flush_at => Read::Packed(self.close()),
+            Some(promised) => Read::Waiting { promised, due: ask_at.min(flush_at) },
+            None => Read::AtBounds(flush_at),
         }
-        (false, Time::NEVER)
     }
 
-    fn close_block(&mut self, now: Time) {
-        let Some(packer) = self.packer.take().filter(|packer| packer.count > 0) else { return };
-        if self.round.is_empty() {
-            self.round_started = now;
+    fn open_packer(&mut self, cut: u64) -> bool {
+        let mut context = Context::from_waker(&self.setting.waker);
+        if self.packer.is_none()
+            && let Some(Poll::Ready(buffer)) =
+                self.pool.as_ref().map(|pool| pool.poll_take(&mut context))
+        {
+            let room = self.position..self.setting.layout.rest_of_block(self.position).end.min(cut);
+            self.packer = Some(Packer::new(self.setting.clone(), room, buffer));
         }
-        let (block, message) = (packer.block, Some(packer.into_message()));
-        self.round.push(Outgoing { block, builder: self.rank, message, stalled_since: None });
-        self.next_block = block + 1;
-        self.blocks_packed = self.blocks_packed.wrapping_add(1);
+        self.packer.is_some()
     }
 
-    fn seal(&mut self, living: &[usize], now: Time) {
-        let Self { schedule, rank, layout: Layout { nodes, .. }, .. } = self;
-        for outgoing in self.round.iter_mut().filter(|_| !living.is_empty()) {
-            outgoing.builder = schedule.builder(outgoing.block, *nodes, living).min(*nodes - 1);
+    /// One call of the source. Returns its answer, and whether it added a fragment.
+    fn fill(&mut self, bounds: Bounds, stats: &mut Stats, now: Time) -> Option<(Supply, bool)> {
+        let packer = self.packer.as_mut()?;
+        packer.open(bounds.end, bounds.is_stopping, now);
+        let (next, count) = (packer.next_event(), packer.count);
+        let supply = self.source.fill(packer);
+        if let Supply::JumpTo(id) = supply {
+            packer.skip_to(id);
         }
-        // Each builder gets its blocks in ascending order.
-        self.round.sort_unstable_by_key(|outgoing| {
-            (schedule.turn(*rank, outgoing.builder, *nodes), outgoing.builder, outgoing.block)
-        });
-        (self.is_sealed, self.last_sealed) = (true, Some(now));
+        packer.count_into(stats);
+        if packer.next_event() > next {
+            self.activity = self.activity.wrapping_add(1);
+            self.flush_at = self.flush_at.min(now + self.flush_after);
+        }
+        // A restarted source that skips to the present has no gap by that.
+        let is_between = |first| packer.next_event() - first > packer.count;
+        let has_gap = self.unknown_below.is_none() || packer.first.is_some_and(is_between);
+        stats.has_gaps |= packer.has_skipped && has_gap;
+        self.failure = packer.failure.take();
+        Some((supply, packer.count > count))
     }
 
-    fn send(&mut self, outlet: &mut impl Sender, stats: &mut Stats, now: Time) {
-        let mut stalled_builder = None;
-        self.round.retain_mut(|outgoing| {
-            let builder = outgoing.builder;
-            if stalled_builder == Some(builder) {
-                return true;
-            }
-            let Some(message) = outgoing.message.take() else { return false };
-            let len = message.total_len() as u64;
-            let sending = outlet.send(builder, outgoing.block, message, stats);
-            let peer = &mut stats.peers[builder];
-            peer.stalled_for += now - outgoing.stalled_since.unwrap_or(now);
-            match sending {
-                Sending::Sent => peer.bytes_sent += len,
-                Sending::Dropped => stats.messages_unsent += 1,
-                Sending::Stalled(message) => {
-                    peer.stalls += u64::from(outgoing.stalled_since.replace(now).is_none());
-                    (outgoing.message, stalled_builder) = (Some(message), Some(builder));
-                }
-            }
-            outgoing.message.is_some()
-        });
-        self.is_sealed = !self.round.is_empty();
+    /// Ends the message that is being packed, however little it has.
+    pub(crate) fn close(&mut self) -> Packed {
+        self.flush_at = Time::NEVER;
+        let Some(packer) = self.packer.take() else { return Packed::default() };
+        let (start, next) = (self.position, packer.next_event());
+        self.position = next;
+        let Some(first) = packer.first else {
+            let is_known = self.unknown_below.is_none();
+            return Packed { message: None, gap: if is_known { start..next } else { next..next } };
+        };
+        self.is_attaching = packer.is_attached();
+        let (mut cover, message) = packer.into_message();
+        if self.unknown_below.take().is_some() {
+            cover.ids.start = first;
+        }
+        Packed { gap: cover.ids.end..next, message: Some((cover, message)) }
     }
 }

@@ -2,7 +2,9 @@
 
 /// Which node builds a block of events, and in which order a source serves the builders.
 ///
-/// All nodes of a run need the same schedule. A round is as many blocks as there are nodes.
+/// `builder` applies under [`Assignment::Fixed`](crate::Assignment::Fixed), and nodes whose
+/// answers differ are refused. A schedule sees only the builders: `nodes` is their number, and they
+/// are counted from 0 in the order of their ranks. A round is one block for each of them.
 pub trait Schedule {
     /// The builder of `block`: one of `living`, which is sorted and never empty.
     ///

@@ -6,8 +6,8 @@ use std::rc::Rc;
 use evfab_api::prelude::*;
 use evfab_api::{Access, Ring, SharedMemory, Time};
 use evfab_event_builder::{
-    Block, Config, Drive, FragmentHeader, Generator, Integrity, Node, PackError, Packer, Schedule,
-    Sink, Source, Stats, Supply,
+    Block, Config, Drive, FragmentHeader, Generator, Integrity, Node, PackError, Packer, Role,
+    Schedule, Sink, Source, Stats, Supply,
 };
 use evfab_sim::{SimTransport, Task};
 
@@ -82,19 +82,16 @@ fn a_sink_far_slower_than_the_deadline_slows_the_sources_and_costs_nothing() {
     assert!(millis(600) < waited(3) && millis(600) > waited(0));
 }
 
-/// Runs a node of `cluster` with a source and a sink of the test's own.
 fn spawn<S: Source + 'static>(
     cluster: &Cluster,
     rank: usize,
     source: impl FnOnce(&SimTransport) -> S,
     sink: impl Sink + 'static,
 ) -> Task<Stats> {
-    let transport = cluster.hosts[rank].open();
-    let source = source(&transport);
-    let mut node = Node::new(transport, &cluster.config, rank, source, sink).unwrap();
+    let task = cluster.spawn(rank, source, sink);
     cluster.hosts[rank].spawn(async move {
-        node.run_async().await.unwrap();
-        node.stats().clone()
+        let (result, stats) = task.await.unwrap();
+        result.map(|()| stats).unwrap()
     })
 }
 
@@ -261,6 +258,19 @@ fn settings_out_of_range_are_named() {
         (base().credits(0), 0, "0 credits"),
         (base().credits(127), 0, "receive depth of 128"),
         (base().quorum(3), 0, "quorum of 3"),
+        (base().roles([Role::Both]), 0, "1 roles for 2 addresses"),
+        (base().roles([Role::Source; 2]), 0, "one source and one builder"),
+        (
+            base().roles([Role::Source, Role::Builder]).sparse(1),
+            0,
+            "rank 1 has a size of its own or is sparse",
+        ),
+        (base().fragment_size(2, 100), 0, "rank 2 has a size"),
+        (base().fragment_size(1, 1 << 29), 0, "1 GiB"),
+        (base().first_id(1 << 62), 0, "below 2^62"),
+        (base().first_id(10).events(5), 0, "end before id 5"),
+        (base().block_span(0), 0, "at least 1 id"),
+        (base().flush_after(millis(0)), 0, "above zero"),
     ] {
         let error = Node::new(cluster.hosts[0].open(), &config, rank, Generator::default(), drop)
             .unwrap_err();

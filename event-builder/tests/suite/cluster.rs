@@ -1,86 +1,20 @@
 //! Simulated nodes whose sources and sinks write to a [`Record`].
 
 use std::cell::{Cell, Ref, RefCell};
-use std::ops::Range;
+use std::collections::BTreeMap;
 use std::rc::Rc;
-use std::task::Waker;
 use std::time::Duration;
 
-use evfab_api::{Time, Transport};
-use evfab_event_builder::{Block, Config, Drive, Node, Packer, Sink, Source, Supply};
-use evfab_sim::{Profile, SimTransport, Simulation};
+use evfab_api::Transport;
+use evfab_event_builder::{Config, Control, Drive, Error, Node, Role, Sink, Source, Stats};
+use evfab_sim::{Profile, SimTransport, Simulation, Task};
 
-use crate::record::{Record, payload};
+pub use crate::detector::Habits;
+use crate::detector::{TestSink, TestSource};
+use crate::record::Record;
 use crate::{micros, millis};
 
 pub const PROFILES: [&str; 3] = ["sim", "sim:tcp", "sim:verbs"];
-
-/// How one node's source and sink behave.
-#[derive(Clone, Default)]
-pub struct Habits {
-    /// Event k happens at k times this, and a restarted source has only later ones. Without it,
-    /// the source gives any event that it is asked for, even again.
-    pub trigger_period: Option<Duration>,
-    /// The source supplies nothing in this time.
-    pub dry: Range<Time>,
-    /// The sink's time for each block.
-    pub sink_time: Duration,
-}
-
-struct TestSource {
-    habits: Habits,
-    born: Time,
-    record: Rc<RefCell<Record>>,
-}
-
-impl Source for TestSource {
-    fn can_replay(&self) -> bool {
-        self.habits.trigger_period.is_none()
-    }
-    fn fill(&mut self, packer: &mut Packer) -> Supply {
-        if self.habits.dry.contains(&packer.now()) {
-            return Supply::At(self.habits.dry.end);
-        }
-        while !packer.is_full() {
-            let event = packer.next_event();
-            if let Some(period) = self.habits.trigger_period.map(|period| period.as_nanos() as u64)
-            {
-                if self.born > Time::ZERO && event * period <= self.born.as_nanos() {
-                    return Supply::JumpTo(self.born.as_nanos() / period + 1);
-                }
-                if event * period > packer.now().as_nanos() {
-                    return Supply::At(Time::from_nanos((event + packer.wanted() - 1) * period));
-                }
-            }
-            packer.push(&payload(event, packer.rank())).unwrap();
-            let record = &mut *self.record.borrow_mut();
-            record.supplied_twice += usize::from(!record.supplied.insert((event, packer.rank())));
-        }
-        Supply::More
-    }
-}
-
-struct TestSink {
-    rank: usize,
-    nodes: usize,
-    time_per_block: Duration,
-    now: Time,
-    busy_until: Time,
-    record: Rc<RefCell<Record>>,
-}
-
-impl Sink for TestSink {
-    fn take(&mut self, block: Block) {
-        assert!(self.now >= self.busy_until, "the sink was not ready");
-        self.busy_until = self.now + self.time_per_block;
-        self.record.borrow_mut().deliver(&block, self.rank, self.nodes, self.now);
-    }
-
-    fn ready_at(&mut self, now: Time, _: &Waker) -> Time {
-        self.now = now;
-        self.busy_until
-    }
-}
 
 /// Notes a node's last counts, however its task ends.
 struct Life(Node<SimTransport, TestSource, TestSink>, Rc<Shared>);
@@ -96,8 +30,10 @@ impl Drop for Life {
 struct Shared {
     record: Rc<RefCell<Record>>,
     running: Cell<usize>,
-    /// Only rank 0 is told.
-    wants_stop: Cell<bool>,
+    /// Of each rank's latest life.
+    controls: RefCell<BTreeMap<usize, Control>>,
+    /// No node restarts any more.
+    is_ending: Cell<bool>,
 }
 
 pub struct Cluster {
@@ -110,43 +46,101 @@ pub struct Cluster {
 impl Cluster {
     /// Small blocks and short times. The nodes are named `n0`, `n1` and so on.
     pub fn new(seed: u64, profile: &str, nodes: usize) -> Self {
-        let simulation = Simulation::with_profile(seed, profile.parse::<Profile>().unwrap());
-        let hosts: Vec<_> =
-            (0..nodes).map(|rank| simulation.add_node(&format!("n{rank}"))).collect();
-        let config = Config::new(hosts.iter().map(|host| host.address(7000)).collect())
+        let mut cluster = Self::with_defaults(seed, profile, nodes);
+        cluster.config = cluster
+            .config
             .block_events(3)
             .max_fragment_size(48)
             .credits(3)
             .checksums(true)
             .liveness(millis(2))
             .deadline(millis(3));
+        cluster
+    }
+
+    pub fn with_defaults(seed: u64, profile: &str, nodes: usize) -> Self {
+        let simulation = Simulation::with_profile(seed, profile.parse::<Profile>().unwrap());
+        let hosts: Vec<_> =
+            (0..nodes).map(|rank| simulation.add_node(&format!("n{rank}"))).collect();
+        let config = Config::new(hosts.iter().map(|host| host.address(7000)).collect());
         Self { simulation, hosts, config, shared: Rc::default() }
     }
 
+    /// The first ranks only read out, and the others only build.
+    pub fn with_sources(self, sources: usize) -> Self {
+        let role = |rank| if rank < sources { Role::Source } else { Role::Builder };
+        let roles: Vec<_> = (0..self.hosts.len()).map(role).collect();
+        self.with(|config| config.roles(roles))
+    }
+
+    pub fn with(self, change: impl FnOnce(Config) -> Config) -> Self {
+        Self { config: change(self.config), ..self }
+    }
+
     pub fn start(&self, habits: &Habits) {
-        (0..self.hosts.len()).for_each(|rank| self.start_node(rank, habits));
+        self.start_each(|_| habits.clone());
+    }
+
+    pub fn start_each(&self, mut habits: impl FnMut(usize) -> Habits) {
+        (0..self.hosts.len()).for_each(|rank| self.start_node(rank, &habits(rank)));
     }
 
     pub fn start_node(&self, rank: usize, habits: &Habits) {
         let (config, habits, shared) = (self.config.clone(), habits.clone(), self.shared.clone());
+        shared.record.borrow_mut().config = Some(config.clone());
         self.hosts[rank]
             .boot(move |host| live(host, rank, config.clone(), habits.clone(), shared.clone()));
     }
 
+    /// Runs a node with a source and a sink of the test's own, which the record does not see.
+    pub fn spawn<S: Source + 'static>(
+        &self,
+        rank: usize,
+        source: impl FnOnce(&SimTransport) -> S,
+        sink: impl Sink + 'static,
+    ) -> Task<(Result<(), Error>, Stats)> {
+        let transport = self.hosts[rank].open();
+        let source = source(&transport);
+        let mut node = Node::new(transport, &self.config, rank, source, sink).unwrap();
+        self.shared.controls.borrow_mut().insert(rank, node.control());
+        self.hosts[rank].spawn(async move { (node.run_async().await, node.stats().clone()) })
+    }
+
+    pub fn control(&self, rank: usize) -> Control {
+        self.shared.controls.borrow()[&rank].clone()
+    }
+
     /// Stops the run from rank 0, and waits for all nodes to end.
     pub fn stop(&self) -> Ref<'_, Record> {
-        self.shared.wants_stop.set(true);
+        self.control(0).stop();
         self.wait()
     }
 
+    /// For a run in which any node may be dead or cut off.
+    pub fn order_all(&self, order: impl Fn(&Control)) {
+        self.shared.is_ending.set(true);
+        self.shared.controls.borrow().values().for_each(order);
+    }
+
     pub fn wait(&self) -> Ref<'_, Record> {
-        for _ in 0..2000 {
-            self.simulation.run_for(millis(1));
+        self.time_to_end(millis(2000));
+        self.record()
+    }
+
+    /// Waits for all nodes to end, and returns how long that took.
+    #[track_caller]
+    pub fn time_to_end(&self, limit: Duration) -> Duration {
+        let start = self.simulation.now();
+        loop {
+            let waited = self.simulation.now() - start;
+            self.simulation.run_for(micros(100).max(waited / 20));
             if self.shared.running.get() == 0 {
-                return self.record();
+                return self.simulation.now() - start;
             }
+            let phases =
+                || self.shared.controls.borrow().values().map(Control::phase).collect::<Vec<_>>();
+            assert!(waited < limit, "not all nodes have ended: {:?}", phases());
         }
-        panic!("{} nodes have not ended", self.shared.running.get());
     }
 
     pub fn record(&self) -> Ref<'_, Record> {
@@ -161,26 +155,21 @@ async fn live(
     habits: Habits,
     shared: Rc<Shared>,
 ) {
+    if shared.is_ending.get() {
+        return;
+    }
     // An injected fault may spoil a registration.
     let start = |_| {
-        let (transport, record) = (host.open(), shared.record.clone());
-        let (now, nodes) = (transport.now(), config.addresses.len());
-        let source = TestSource { habits: habits.clone(), born: now, record: record.clone() };
-        let time_per_block = habits.sink_time;
-        let sink = TestSink { rank, nodes, time_per_block, now, busy_until: now, record };
+        let (transport, record, habits) = (host.open(), shared.record.clone(), habits.clone());
+        let now = transport.now();
+        let source = TestSource { rank, habits: habits.clone(), born: now, record: record.clone() };
+        let sink = TestSink { rank, habits, now, busy_until: now, record };
         Node::new(transport, &config, rank, source, sink).ok()
     };
     let mut life = Life((0..10).find_map(start).expect("the node does not start"), shared.clone());
     shared.running.set(shared.running.get() + 1);
-    loop {
-        let until = if rank == 0 { life.0.transport().now() + micros(500) } else { Time::NEVER };
-        match life.0.run_until(until).await {
-            Ok(true) => return,
-            Ok(false) if shared.wants_stop.get() => life.0.stop(),
-            Ok(false) => {}
-            Err(error) => {
-                return shared.record.borrow_mut().errors.push(format!("{rank}: {error}"));
-            }
-        }
+    shared.controls.borrow_mut().insert(rank, life.0.control());
+    if let Err(error) = life.0.run_async().await {
+        shared.record.borrow_mut().errors.push(format!("{rank}: {error}"));
     }
 }

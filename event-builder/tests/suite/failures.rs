@@ -195,9 +195,7 @@ fn chaos_run(seed: u64) -> (u64, bool) {
 /// `EVFAB_SEEDS=0..10000` makes it longer.
 #[test]
 fn under_random_faults_the_account_holds_and_building_resumes() {
-    let seeds = std::env::var("EVFAB_SEEDS").unwrap_or("0..200".into());
-    let (first, end) = seeds.split_once("..").expect("EVFAB_SEEDS is a range, such as 0..100");
-    let seeds = first.parse::<u64>().unwrap()..end.parse().unwrap();
+    let seeds = crate::seeds(0..100);
     let costly = seeds.clone().filter(|seed| chaos_run(*seed).1).count();
     println!("faults cost events in {costly} of {} seeds", seeds.clone().count());
     assert!(costly >= seeds.count() / 3, "the faults are too mild to test anything");
