@@ -187,6 +187,11 @@ impl Fault {
         &self.node
     }
 
+    /// How long it lasts, if it was given [an end](Self::lasting).
+    pub fn duration(&self) -> Option<Duration> {
+        self.duration
+    }
+
     /// Strikes this long after the simulation's start, or at the first chance from then on.
     #[must_use]
     pub fn at(self, time: Duration) -> Self {

@@ -56,15 +56,21 @@ pub(super) fn run(
         |coordinator| {
             let provider = coordinator.providers.first().map_or("", String::as_str);
             let hosts = Ranks { coordinator, provider, ranks: coordinator.ranks_with(provider) };
-            if hosts.ranks.len() < 2 {
+            // Ranks that are numbered anew would change their roles.
+            if hosts.ranks.len() < 2 || settings.names_ranks() {
                 coordinator.check_ranks()?;
+            }
+            if hosts.ranks.len() < settings.nodes && settings.names_ranks() {
+                return Err(Failure::run(format_args!("not every rank has {provider}")));
             }
             if hosts.ranks.len() < settings.nodes {
                 stderr::note("the remaining ranks run alone, and are numbered anew from 0");
             }
             settings.nodes = hosts.ranks.len();
             stderr::note(&settings);
-            let (summary, verdict) = supervise(settings, &hosts, start_timeout, None).judge()?;
+            let fails_on_loss = settings.fail_on_loss;
+            let (summary, verdict) =
+                supervise(settings, &hosts, start_timeout, None).judge(fails_on_loss)?;
             Ok((summary, coordinator.check_ranks().and(verdict)))
         },
         |summary| output.result(summary, summary),

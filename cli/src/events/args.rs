@@ -13,15 +13,30 @@ pub(crate) struct Args {
     /// One of LSEB's JSON files; other options override it
     #[arg(long, value_name = "FILE")]
     pub(super) config: Option<PathBuf>,
-    /// Start this many nodes on this host [default: 4 on the simulator, else 2]
+    /// Start this many nodes that both read out and build, on this host [default: 4 on the simulator, else 2]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=65536), conflicts_with_all = ["rank", "ranks", "listen", "connect"])]
     pub(super) nodes: Option<u32>,
+    /// This many nodes only read out, and have the first ranks
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..65536), requires = "builders", conflicts_with_all = ["nodes", "lseb"])]
+    pub(super) sources: Option<u32>,
+    /// This many nodes only build. All start on this host, unless they have addresses or a launcher
+    #[arg(long, value_name = "M", value_parser = clap::value_parser!(u32).range(1..65536), requires = "sources")]
+    pub(super) builders: Option<u32>,
+    /// How a block gets its builder [default: load with --sources or --sink-rate, else fixed]
+    #[arg(long, value_name = "HOW", conflicts_with = "lseb")]
+    pub(super) assign: Option<Assign>,
     /// End the run after this time, which is virtual on the simulator
     #[arg(long, value_name = "S", value_parser = option_values::seconds, conflicts_with = "events")]
     pub(super) seconds: Option<Duration>,
     /// End the run after this many events, over all nodes
     #[arg(long, value_name = "N")]
     pub(super) events: Option<u64>,
+    /// The id of the first event [default: 0]
+    #[arg(long, value_name = "N", conflicts_with = "lseb")]
+    pub(super) first_id: Option<u64>,
+    /// Exit with status 1 unless every event was built whole
+    #[arg(long)]
+    pub(super) fail_on_loss: bool,
     /// Decides the fragments' lengths, and everything in the simulator [default: the plan's, or 0]
     #[arg(long, value_name = "N")]
     pub(super) seed: Option<u64>,
@@ -46,19 +61,30 @@ pub(crate) struct Args {
     pub(super) child_at: Option<Address>,
 }
 
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub(super) enum Assign {
+    /// To a builder that has room
+    Load,
+    /// To the builders in turn
+    Fixed,
+}
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Workload")]
 pub(super) struct WorkloadArgs {
     /// Mean bytes in a fragment's payload [default: 200]
     #[arg(long, value_name = "N", value_parser = option_values::bytes)]
     pub(super) size: Option<usize>,
+    /// The mean for one source; may be repeated
+    #[arg(long, value_name = "RANK=BYTES", value_parser = source_size, conflicts_with = "lseb")]
+    pub(super) source_size: Vec<(usize, usize)>,
     /// Their standard deviation [default: a tenth of the size]
     #[arg(long, value_name = "N", value_parser = option_values::bytes)]
     pub(super) std_dev: Option<usize>,
     /// The longest fragment, with its 24-byte header [default: 240, or to fit --size]
     #[arg(long, value_name = "N", value_parser = option_values::bytes)]
     pub(super) max_fragment: Option<usize>,
-    /// Events whose fragments share a message [default: 600]
+    /// Events whose fragments share a message [default: 600, or with --sources what fits 1 MiB]
     #[arg(long, value_name = "N")]
     pub(super) block_events: Option<usize>,
     /// Messages that a source may have at each builder [default: 20]
@@ -67,6 +93,15 @@ pub(super) struct WorkloadArgs {
     /// Events a second, or 0 for as many as can be built [default: 0]
     #[arg(long, value_name = "N")]
     pub(super) rate: Option<u64>,
+    /// Events a second that each builder's sink takes. The last value repeats, and 0 hangs [default: no limit]
+    #[arg(long, value_name = "A,B,...", value_delimiter = ',', value_parser = sink_rate)]
+    pub(super) sink_rate: Vec<u64>,
+    /// How long a fragment waits for its block to fill [default: 0.1]
+    #[arg(long, value_name = "S", value_parser = option_values::seconds, conflicts_with = "lseb")]
+    pub(super) flush_after: Option<Duration>,
+    /// Send each payload from a registered ring with no copy, as a message of its own
+    #[arg(long, conflicts_with_all = ["rate", "std_dev", "block_events", "config", "lseb"])]
+    pub(super) in_place: bool,
     /// Write every payload, and check it by its CRC-32
     #[arg(long)]
     pub(super) checksums: bool,
@@ -87,6 +122,9 @@ pub(super) struct FailureArgs {
     /// How long to wait with too few nodes in reach [default: 60]
     #[arg(long, value_name = "S", value_parser = option_values::time_limit)]
     pub(super) quorum_timeout: Option<Duration>,
+    /// How long a sink may hang before its builder leaves the run [default: 2, beyond a block's time]
+    #[arg(long, value_name = "S", value_parser = option_values::seconds)]
+    pub(super) sink_timeout: Option<Duration>,
     /// The fewest sources with which an event is delivered [default: a majority]
     #[arg(long, value_name = "N")]
     pub(super) quorum: Option<usize>,
@@ -115,7 +153,22 @@ pub(super) struct ClusterArgs {
     pub(super) lseb: bool,
 }
 
+fn source_size(text: &str) -> Result<(usize, usize), String> {
+    let (rank, size) = text.split_once('=').ok_or("give a rank and a size, as in 0=48KiB")?;
+    let rank = rank.trim().parse().map_err(|_| "give the source's rank before the =")?;
+    Ok((rank, option_values::bytes(size)?))
+}
+
+fn sink_rate(text: &str) -> Result<u64, String> {
+    text.trim().parse().map_err(|_| "give whole numbers of events a second, as in 5000,500".into())
+}
+
 impl Args {
+    /// The number of nodes that --sources and --builders make.
+    pub(super) fn nodes_with_roles(&self) -> Option<usize> {
+        Some((self.sources? + self.builders?) as usize)
+    }
+
     pub(super) fn names_one_node(&self) -> bool {
         let ClusterArgs { name, lseb, addresses, .. } = &*self.cluster;
         let has_rank_alone = self.ranks.rank.is_some() && self.ranks.ranks.is_none();

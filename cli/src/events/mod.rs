@@ -2,12 +2,15 @@
 
 mod across;
 mod args;
+mod child;
 mod one_node;
 mod preflight;
 mod processes;
 mod running_node;
 mod settings;
 mod simulated;
+mod sink;
+mod source;
 mod view;
 
 use evfab_api::Address;
@@ -41,10 +44,17 @@ struct Outcome {
 
 impl Outcome {
     /// Bad usage has no summary.
-    fn judge(self) -> Result<(Summary, Result<(), Failure>), Failure> {
-        let verdict = match (self.failure, self.summary.events_corrupt) {
+    fn judge(self, fails_on_loss: bool) -> Result<(Summary, Result<(), Failure>), Failure> {
+        let summary = &self.summary;
+        let verdict = match (self.failure, summary.events_corrupt) {
             (Some(usage @ Failure::Usage(_)), _) => return Err(usage),
             (Some(failure), _) => Err(failure),
+            (None, 0) if summary.has_lost_all() => {
+                Err(Failure::run("the run built nothing, and lost all that it read"))
+            }
+            (None, 0) if fails_on_loss && !summary.is_lossless() => {
+                Err(Failure::run("not every event was built whole"))
+            }
             (None, 0) => Ok(()),
             (None, corrupt) => Err(Failure::Run(format!("{corrupt} events were corrupt"))),
         };
@@ -67,7 +77,9 @@ fn place(
 ) -> Result<(Place, usize), Failure> {
     let listed = listed_addresses(args, file);
     let nodes = args.nodes.map(|nodes| nodes as usize);
-    let simulated = nodes.or(Some(listed.len()).filter(|nodes| *nodes > 0)).unwrap_or(4);
+    let with_roles = args.nodes_with_roles();
+    let simulated =
+        nodes.or(with_roles).or(Some(listed.len()).filter(|nodes| *nodes > 0)).unwrap_or(4);
     // Under a launcher, a file's ENDPOINTS stay in force.
     let is_by_hand = args.pair.is_given() || args.ranks.ranks.is_some();
     let has_launcher = !matches!(Launch::of_this_process(), Ok(None));
@@ -89,6 +101,7 @@ fn place(
         Some(Backend::Sim(profile)) => (Place::Simulator(Some(*profile)), simulated),
         None if !names_one => (Place::Simulator(None), simulated),
         _ if !names_one && (nodes.is_some() || listed.is_empty()) => {
+            let nodes = nodes.or(with_roles);
             if nodes > Some(MOST_PROCESSES) {
                 return Err(Failure::Usage(format!(
                     "at most {MOST_PROCESSES} processes start on one host"
@@ -105,7 +118,7 @@ fn place(
 
 pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<(), Failure> {
     if let Some(address) = &args.child_at {
-        return processes::be_child(address, backend);
+        return child::run(address, backend);
     }
     let file = args.config.as_deref().map(LsebConfig::read).transpose().map_err(failure)?;
     let (place, nodes) = place(args, file.as_ref(), backend.single()?)?;
@@ -113,11 +126,16 @@ pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<
         return Err(Failure::usage("--plan is for the simulator"));
     }
     if args.failures.restart_after.is_some() && !matches!(place, Place::Processes) {
-        return Err(Failure::usage("--restart-after is for --nodes on a real backend"));
+        return Err(Failure::usage(
+            "--restart-after is for nodes that start here, on a real backend",
+        ));
     }
     let mut settings = Settings::new(args, file.as_ref(), nodes)?;
-    let is_one_of_many = matches!(place, Place::OneNode { .. } | Place::Ranks(_));
-    settings.check_memory(if is_one_of_many { 1 } else { nodes })?;
+    settings.check_memory(match &place {
+        Place::OneNode { rank, .. } => *rank..rank + 1,
+        Place::Ranks(membership) => membership.rank..membership.rank + 1,
+        Place::Simulator(_) | Place::Processes => 0..nodes,
+    })?;
     let open = |settings: &Settings| backend.open_fabric(settings.transport_options());
     let (speaks_lseb, start_timeout) =
         (args.cluster.lseb, args.ranks.start_timeout.unwrap_or(START_TIMEOUT));
@@ -132,7 +150,7 @@ pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<
         Place::Ranks(membership) if args.check => {
             backend.job("events")?;
             preflight::journals(&settings, membership.rank..=membership.rank)?;
-            return preflight::node(open(&settings)?, &settings, false)
+            return preflight::node(|| open(&settings), &settings, false)
                 .and_then(|_| show(&settings));
         }
         Place::Ranks(membership) => {
@@ -149,7 +167,7 @@ pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<
         }
         Place::Processes => {
             preflight::journals(&settings, 0..nodes)?;
-            let info = preflight::node(open(&settings)?, &settings, false)?;
+            let info = preflight::node(|| open(&settings), &settings, false)?;
             if args.check {
                 return show(&settings);
             }
@@ -159,14 +177,13 @@ pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<
         Place::OneNode { rank, addresses } => {
             preflight::addresses(&addresses, rank, speaks_lseb)?;
             preflight::journals(&settings, rank..=rank)?;
-            let transport = open(&settings)?;
             if args.check {
-                return preflight::node(transport, &settings, speaks_lseb)
+                return preflight::node(|| open(&settings), &settings, speaks_lseb)
                     .and_then(|_| show(&settings));
             }
-            one_node::run(transport, &settings, addresses, rank, speaks_lseb)
+            one_node::run(open(&settings)?, &settings, addresses, rank, speaks_lseb)
         }
     };
-    let (summary, verdict) = outcome?.judge()?;
+    let (summary, verdict) = outcome?.judge(args.fail_on_loss)?;
     output.result(&summary, &summary).and(verdict)
 }

@@ -9,8 +9,10 @@ use evfab_event_builder::{Drive, Node};
 
 use super::Outcome;
 use super::args::Args;
-use super::running_node::{Journal, RunningNode};
+use super::running_node::RunningNode;
 use super::settings::{Settings, failure};
+use super::sink::Discard;
+use super::source::MadeUp;
 use super::view::Dashboard;
 
 /// The rank that was given, or that of the given name, or of this host's name, or else the launcher's.
@@ -67,38 +69,31 @@ pub(super) fn run(
     speaks_lseb: bool,
 ) -> Result<Outcome, Failure> {
     let here = listening_address(&addresses, rank);
-    let (mut config, source) = (settings.config(addresses), settings.generator(rank));
-    let (journal, sink) =
-        Journal::open(settings, rank).map(|journal| (journal.clone(), journal))?;
+    let mut config = settings.config(addresses);
+    let (source, sink) =
+        (MadeUp::new(&transport, settings, rank, None)?, Discard::new(settings, rank)?);
     if speaks_lseb {
         config.addresses[rank] = here;
-        watch(
-            LsebNode::new(transport, &config, rank, source, sink).map_err(failure)?,
-            journal,
-            settings,
-        )
+        watch(LsebNode::new(transport, &config, rank, source, sink).map_err(failure)?, settings)
     } else {
         let acceptor = transport.listen(&here, 0)?;
-        watch(
-            Node::with_acceptor(transport, acceptor, &config, rank, source, sink)
-                .map_err(failure)?,
-            journal,
-            settings,
-        )
+        let node = Node::with_acceptor(transport, acceptor, &config, rank, source, sink);
+        watch(node.map_err(failure)?, settings)
     }
 }
 
-fn watch(node: impl Drive, journal: Journal, settings: &Settings) -> Result<Outcome, Failure> {
+fn watch(node: impl Drive, settings: &Settings) -> Result<Outcome, Failure> {
     stderr::note(settings);
     let interrupt = Interrupt::watch(node.transport().waker())?;
-    let mut dashboard = Dashboard::new(&node.transport().info().backend, settings.nodes, 1);
-    let result = RunningNode::new(node, journal, settings).run(
+    let mut dashboard = Dashboard::new(&node.transport().info().backend, settings, 1);
+    let mut node = RunningNode::new(node, settings, None);
+    let result = node.run(
         || interrupt.has_come(),
         |report| {
             dashboard.current[0] = report;
             dashboard.refresh();
-            Ok(())
         },
     );
+    dashboard.current[0] = node.report();
     Ok(Outcome { summary: dashboard.close(), failure: result.err() })
 }

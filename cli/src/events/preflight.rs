@@ -9,26 +9,34 @@ use evfab_event_builder::Node;
 use evfab_event_builder::lseb::LsebNode;
 
 use super::settings::{Settings, failure};
+use super::source::MadeUp;
 use crate::files;
 
-/// Sets a node up and drops it before its first step, which meets every limit of the backend.
-pub(super) fn node(
-    transport: impl Transport,
+/// Sets the largest nodes up and drops them before their first step, which meets every limit of the
+/// backend.
+pub(super) fn node<T: Transport>(
+    open: impl Fn() -> Result<T, Failure>,
     settings: &Settings,
     speaks_lseb: bool,
 ) -> Result<TransportInfo, Failure> {
-    let (info, source) = (transport.info().clone(), settings.generator(0));
-    let mut config =
-        settings.config(vec![SocketAddr::new(info.local_ip, 0).into(); settings.nodes]);
-    if speaks_lseb {
-        // This one would connect to the others at once.
-        config.addresses.truncate(1);
-        config.quorum = None;
-        LsebNode::new(transport, &config, 0, source, drop).map_err(failure)?;
-    } else {
-        Node::new(transport, &config, 0, source, drop).map_err(failure)?;
-    }
-    Ok(info)
+    let set_up = |rank: usize| {
+        let transport = open()?;
+        let (info, source) =
+            (transport.info().clone(), MadeUp::new(&transport, settings, rank, None)?);
+        let mut config =
+            settings.config(vec![SocketAddr::new(info.local_ip, 0).into(); settings.nodes]);
+        if speaks_lseb {
+            // This one would connect to the others at once.
+            config.addresses.truncate(1);
+            (config.quorum, config.roles) = (None, Vec::new());
+            LsebNode::new(transport, &config, 0, source, drop).map_err(failure)?;
+        } else {
+            Node::new(transport, &config, rank, source, drop).map_err(failure)?;
+        }
+        Ok(info)
+    };
+    settings.sources.map(set_up).transpose()?;
+    set_up(settings.largest_source())
 }
 
 pub(super) fn journals(

@@ -1,24 +1,19 @@
 //! All nodes as child processes: of this host, or of the ranks of a run across hosts.
-//!
-//! A child listens and writes its address, then reads one line of [`Orders`], then writes a
-//! [`Report`] a line. Its next orders stop the run. If its parent goes, it ends as if killed.
 
-use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::path::PathBuf;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use evfab_api::{Acceptor, Address, Transport, TransportInfo};
+use evfab_api::TransportInfo;
 use evfab_cluster::process::{ChildCommand, Deliver, Exit, Process, ProcessEvent, Supervisor};
-use evfab_cluster::{Failure, Interrupt, lines, stderr};
-use evfab_event_builder::Node;
-use serde::{Deserialize, Serialize};
+use evfab_cluster::{Failure, Interrupt, stderr};
 
 use super::Outcome;
-use super::running_node::{Journal, Report, RunningNode};
-use super::settings::{Settings, failure};
+use super::child::{Orders, Reply};
+use super::running_node::Report;
+use super::settings::Settings;
+use super::source::Positions;
 use super::view::Dashboard;
 use crate::backend::BackendArgs;
 use crate::child_commands::OwnTask;
@@ -26,47 +21,6 @@ use crate::child_commands::OwnTask;
 /// Once the run is stopping, a child that reports nothing for this long, and for the liveness
 /// time, hangs and is killed.
 const SHORTEST_GRACE: Duration = Duration::from_secs(5);
-
-#[derive(Serialize, Deserialize)]
-enum Orders {
-    Listen(Settings),
-    Run { rank: usize, addresses: Vec<SocketAddr> },
-    Stop,
-}
-
-#[derive(Serialize, Deserialize)]
-enum Reply {
-    Listening(SocketAddr),
-    Report(Report),
-}
-
-pub(super) fn be_child(address: &Address, backend: &BackendArgs) -> Result<(), Failure> {
-    let mut parent = lines::from_parent();
-    let mut read_orders = move || parent.message().ok();
-    let Some(Orders::Listen(settings)) = read_orders() else { return Ok(()) };
-    settings.check_memory(1)?;
-    let transport = backend.open_fabric(settings.transport_options())?;
-    let acceptor = transport.listen(address, 0)?;
-    lines::write(io::stdout(), &Reply::Listening(acceptor.local_addr()))?;
-    let Some(Orders::Run { rank, addresses }) = read_orders() else { return Ok(()) };
-
-    let interrupt = Interrupt::watch(transport.waker())?;
-    let (stopped, waker) = (Arc::new(AtomicBool::new(false)), transport.waker());
-    let stop = stopped.clone();
-    std::thread::spawn(move || {
-        let Some(Orders::Stop) = read_orders() else { std::process::exit(1) };
-        stop.store(true, Ordering::SeqCst);
-        waker.wake();
-    });
-    let config = settings.config(addresses.into_iter().map(Address::from).collect());
-    let (source, journal) = (settings.generator(rank), Journal::open(&settings, rank)?);
-    let node = Node::with_acceptor(transport, acceptor, &config, rank, source, journal.clone())
-        .map_err(failure)?;
-    RunningNode::new(node, journal, &settings).run(
-        || interrupt.has_come() || stopped.load(Ordering::SeqCst),
-        |report| lines::write(io::stdout(), &Reply::Report(report)),
-    )
-}
 
 /// Where the nodes' processes run.
 pub(super) trait Hosts {
@@ -121,11 +75,18 @@ enum Slot {
     Ended,
 }
 
+/// How a killed process is started again.
+pub(super) struct Restart {
+    after: Duration,
+    positions: PathBuf,
+}
+
 struct Parent<'a> {
     settings: Settings,
     hosts: &'a dyn Hosts,
     start_timeout: Duration,
-    restart_after: Option<Duration>,
+    restart: Option<Restart>,
+    began_at: Option<Instant>,
     /// Port 0 until the rank has listened.
     addresses: Vec<SocketAddr>,
     slots: Vec<Slot>,
@@ -144,23 +105,27 @@ pub(super) fn run(
 ) -> Result<Outcome, Failure> {
     let (nodes, interrupt) = (settings.nodes, Interrupt::watch(Waker::noop().clone())?);
     let hosts = ThisHost { backend, info, nodes, interrupt };
-    Ok(supervise(settings, &hosts, start_timeout, restart_after))
+    let positions = restart_after.map(|_| Positions::create(nodes)).transpose()?;
+    let path = positions.as_ref().map(|(_file, path)| path.clone());
+    let restart = restart_after.zip(path).map(|(after, positions)| Restart { after, positions });
+    Ok(supervise(settings, &hosts, start_timeout, restart))
 }
 
 pub(super) fn supervise(
     mut settings: Settings,
     hosts: &dyn Hosts,
     start_timeout: Duration,
-    restart_after: Option<Duration>,
+    restart: Option<Restart>,
 ) -> Outcome {
     let nodes = settings.nodes;
     settings.run_id ^= u64::from(std::process::id());
     let mut parent = Parent {
+        dashboard: Dashboard::new(hosts.provider(), &settings, nodes),
         settings,
         hosts,
-        dashboard: Dashboard::new(hosts.provider(), nodes, nodes),
         start_timeout,
-        restart_after,
+        restart,
+        began_at: None,
         addresses: hosts.addresses().into_iter().map(|ip| SocketAddr::new(ip, 0)).collect(),
         slots: vec![Slot::RestartAt(Instant::now()); nodes],
         children: Supervisor::new(),
@@ -172,10 +137,7 @@ pub(super) fn supervise(
         match parent.children.next_event() {
             Some((rank, ProcessEvent::Line(line))) => match serde_json::from_str(&line) {
                 Ok(Reply::Listening(address)) => parent.on_listening(rank, address),
-                Ok(Reply::Report(report)) => {
-                    (parent.dashboard.current[rank], parent.slots[rank]) =
-                        (report, Slot::Reporting);
-                }
+                Ok(Reply::Report(report)) => parent.on_report(rank, *report),
                 Err(_) => {}
             },
             Some((rank, ProcessEvent::Ended(exit))) => parent.on_exit(rank, &exit),
@@ -197,7 +159,9 @@ impl Parent<'_> {
             if matches!(self.slots[rank], Slot::RestartAt(due) if due <= Instant::now()) {
                 let task = OwnTask::EventNode { address: self.addresses[rank] };
                 self.children.start(rank, |deliver| self.hosts.start(rank, task, deliver));
-                self.children.tell(rank, &Orders::Listen(self.settings.clone()));
+                let settings = Box::new(self.settings.clone());
+                let positions = self.restart.as_ref().map(|restart| restart.positions.clone());
+                self.children.tell(rank, &Orders::Listen { settings, rank, positions });
                 self.slots[rank] = Slot::Starting;
             }
         }
@@ -211,10 +175,17 @@ impl Parent<'_> {
         let waiting = if self.have_all_listened() { rank..rank + 1 } else { 0..self.slots.len() };
         (self.addresses[rank], self.slots[rank]) = (address, Slot::Listening);
         if self.have_all_listened() {
-            waiting.for_each(|rank| {
-                self.children.tell(rank, &Orders::Run { rank, addresses: self.addresses.clone() })
-            });
+            let elapsed = self.began_at.map(|began_at| began_at.elapsed());
+            let orders = Orders::Run { addresses: self.addresses.clone(), elapsed };
+            waiting.for_each(|rank| self.children.tell(rank, &orders));
         }
+    }
+
+    fn on_report(&mut self, rank: usize, report: Report) {
+        let began_at =
+            Instant::now().checked_sub(report.elapsed).filter(|_| !report.elapsed.is_zero());
+        self.began_at = self.began_at.into_iter().chain(began_at).min();
+        (self.dashboard.current[rank], self.slots[rank]) = (report, Slot::Reporting);
     }
 
     fn on_exit(&mut self, rank: usize, exit: &Exit) {
@@ -227,13 +198,17 @@ impl Parent<'_> {
             let kind = if exit.code == Some(2) { Failure::Usage } else { Failure::Run };
             self.failure.get_or_insert(kind(format!("{title} failed: {exit}")));
         }
-        self.stop();
+        // A builder whose sink hangs leaves a run that goes on.
+        if exit.code != Some(0) || self.settings.role(rank).is_source() {
+            self.stop();
+        }
     }
 
     fn on_death(&mut self, rank: usize, how: String) {
         self.dashboard.note(how);
         self.dashboard.on_death(rank);
-        let pause = self.restart_after.filter(|_| !self.is_stopping);
+        let pause =
+            self.restart.as_ref().filter(|_| !self.is_stopping).map(|restart| restart.after);
         self.slots[rank] =
             pause.map_or(Slot::Ended, |pause| Slot::RestartAt(Instant::now() + pause));
     }

@@ -1,31 +1,49 @@
 //! The settings of a run, from the defaults, the file and the options, in that order.
 
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use evfab_api::{Address, TransportOptions};
 use evfab_cluster::Failure;
 use evfab_event_builder::lseb::LsebConfig;
-use evfab_event_builder::{Config, Error, FragmentHeader, Generator};
+use evfab_event_builder::{Assignment, Config, Error, FragmentHeader, Generator, Role};
 use indicatif::BinaryBytes;
 use serde::{Deserialize, Serialize};
 
 use super::Args;
+use super::args::Assign;
 
 /// What each link takes beside its buffers: the state of the channel, in round figures.
 const BYTES_PER_LINK: u64 = 4 << 10;
+
+/// The length that the messages of a run with roles stay within, unless --block-events is given.
+const USUAL_MESSAGE: usize = 1 << 20;
+const SINK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// All that a node needs but the addresses. A parent process hands it to its children.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Settings {
     pub(super) nodes: usize,
+    /// How many nodes only read out. Without it, all read out and build.
+    pub(super) sources: Option<usize>,
+    by_load: bool,
+    first_id: u64,
     pub(super) duration: Option<Duration>,
     pub(super) events: Option<u64>,
     pub(super) seed: u64,
     pub(super) run_id: u64,
     pub(super) journal: Option<PathBuf>,
+    pub(super) fail_on_loss: bool,
     size: usize,
+    /// By rank, where it differs.
+    source_sizes: BTreeMap<usize, usize>,
+    sink_rates: Vec<u64>,
+    in_place: bool,
+    flush_after: Duration,
+    sink_timeout: Option<Duration>,
     std_dev: usize,
     rate: u64,
     max_fragment: usize,
@@ -48,22 +66,38 @@ impl Settings {
         let (workload, failures) = (&args.workload, &args.failures);
         let base = file.map_or_else(|| Config::new(Vec::new()), |file| file.config.clone());
         let size = workload.size.or(file.map(|file| file.mean)).unwrap_or(200);
-        let std_dev = workload.std_dev.or(file.map(|file| file.std_dev)).unwrap_or(size / 10);
-        let fitted = workload.size.filter(|_| file.is_none()).map(|size| {
-            size.saturating_add(std_dev.saturating_mul(3)).saturating_add(FragmentHeader::SIZE)
-        });
+        let std_dev = workload.std_dev.or(file.map(|file| file.std_dev));
+        let std_dev = std_dev.unwrap_or(if workload.in_place { 0 } else { size / 10 });
+        let fitted = workload.size.filter(|_| file.is_none()).map(|size| longest(size, std_dev));
+        let max_fragment = workload.max_fragment.or(fitted).unwrap_or(base.max_fragment_size);
+        let block_events = match (args.sources, file) {
+            _ if workload.in_place => 1,
+            (Some(_), None) => (USUAL_MESSAGE / max_fragment.max(1)).clamp(1, base.block_events),
+            _ => base.block_events,
+        };
+        let by_load =
+            args.sources.is_some() || !workload.sink_rate.is_empty() && !args.cluster.lseb;
         let settings = Self {
             nodes,
+            sources: args.sources.map(|sources| sources as usize),
+            by_load: args.assign.map_or(by_load, |assign| assign == Assign::Load),
+            first_id: args.first_id.unwrap_or(0),
             duration: args.seconds,
             events: args.events,
             seed: args.seed.unwrap_or(0),
             run_id: args.cluster.run_id.unwrap_or(0),
             journal: args.journal.clone(),
+            fail_on_loss: args.fail_on_loss,
             size,
+            source_sizes: workload.source_size.iter().copied().collect(),
+            sink_rates: workload.sink_rate.clone(),
+            in_place: workload.in_place,
+            flush_after: workload.flush_after.unwrap_or(base.flush_after),
+            sink_timeout: failures.sink_timeout,
             std_dev,
             rate: workload.rate.or(file.map(|file| file.frequency)).unwrap_or(0),
-            max_fragment: workload.max_fragment.or(fitted).unwrap_or(base.max_fragment_size),
-            block_events: workload.block_events.unwrap_or(base.block_events),
+            max_fragment,
+            block_events: workload.block_events.unwrap_or(block_events),
             credits: workload.credits.unwrap_or(base.credits),
             checksums: workload.checksums,
             local_shortcut: !workload.no_local_shortcut,
@@ -72,7 +106,21 @@ impl Settings {
             quorum_timeout: failures.quorum_timeout.unwrap_or(base.quorum_timeout),
             quorum: failures.quorum,
         };
+        if args.nodes_with_roles().is_some_and(|sum| sum != nodes) {
+            return Err(Failure::usage(format_args!(
+                "--sources and --builders must add up to the run's {nodes} nodes"
+            )));
+        }
         settings.without_addresses().check().map_err(failure)?;
+        if settings.source_sizes.len() < workload.source_size.len() {
+            return Err(Failure::usage("--source-size names a rank twice"));
+        }
+        let (rates, builders) = (settings.sink_rates.len(), settings.builders().len());
+        if rates > builders {
+            return Err(Failure::usage(format_args!(
+                "--sink-rate has {rates} values, and the run has {builders} builders"
+            )));
+        }
         if size.saturating_add(FragmentHeader::SIZE) > settings.max_fragment {
             return Err(Failure::usage(format_args!(
                 "a mean payload of {size} bytes and its 24-byte header are over the longest \
@@ -94,14 +142,88 @@ impl Settings {
             .liveness(self.liveness)
             .deadline(self.deadline)
             .quorum_timeout(self.quorum_timeout);
-        (config.events, config.quorum) = (self.events, self.quorum);
+        config.events = self.events.map(|events| events.saturating_add(self.first_id));
+        (config.first_id, config.flush_after) = (self.first_id, self.flush_after);
+        config.assignment = Some(if self.by_load { Assignment::ByLoad } else { Assignment::Fixed });
+        (config.quorum, config.sink_timeout) = (self.quorum, Some(self.sink_timeout()));
+        config.roles = (0..self.nodes).map(|rank| self.role(rank)).collect();
+        for rank in self.source_sizes.keys() {
+            let (size, std_dev) = self.size_of(*rank);
+            config.fragment_sizes.insert(*rank, longest(size, std_dev));
+        }
         config
+    }
+
+    pub(super) fn role(&self, rank: usize) -> Role {
+        match self.sources {
+            Some(sources) if rank < sources => Role::Source,
+            Some(_) => Role::Builder,
+            None => Role::Both,
+        }
+    }
+
+    /// Whether any setting is for certain ranks.
+    pub(super) fn names_ranks(&self) -> bool {
+        self.sources.is_some() || !self.source_sizes.is_empty() || self.sink_rates.len() > 1
+    }
+
+    pub(super) fn builders(&self) -> Range<usize> {
+        self.sources.unwrap_or(0)..self.nodes
+    }
+
+    /// The first source of those with the largest fragments.
+    pub(super) fn largest_source(&self) -> usize {
+        let sources = 0..self.sources.unwrap_or(self.nodes);
+        sources.rev().max_by_key(|rank| self.size_of(*rank)).unwrap_or(0)
+    }
+
+    /// The mean of a source's payloads, and their standard deviation.
+    fn size_of(&self, rank: usize) -> (usize, usize) {
+        let own = |size: &usize| (*size, if self.in_place { 0 } else { size / 10 });
+        self.source_sizes.get(&rank).map_or((self.size, self.std_dev), own)
+    }
+
+    pub(super) fn sink_rate(&self, rank: usize) -> Option<u64> {
+        let builder = rank.checked_sub(self.builders().start)?;
+        self.sink_rates.get(builder).or(self.sink_rates.last()).copied()
+    }
+
+    /// A sink that is only slow never counts as hung.
+    fn sink_timeout(&self) -> Duration {
+        let slowest = self.sink_rates.iter().filter(|rate| **rate > 0).min();
+        let block_time = slowest.map_or(0, |rate| (self.block_events as u64).div_ceil(*rate));
+        self.sink_timeout.unwrap_or(SINK_TIMEOUT.saturating_add(Duration::from_secs(block_time)))
+    }
+
+    /// How many payloads the ring of a source holds, and their size.
+    pub(super) fn ring(&self, rank: usize) -> Option<(usize, usize)> {
+        let payloads = self.credits + self.builders().len();
+        (self.in_place && self.role(rank).is_source()).then(|| (payloads, self.size_of(rank).0))
+    }
+
+    /// The registered memory of a rank.
+    fn bytes_of(&self, config: &Config, rank: usize) -> u64 {
+        let ring = self.ring(rank).map_or(0, |(payloads, size)| payloads as u64 * size as u64);
+        config.bytes_of(rank).saturating_add(ring)
     }
 
     /// What `--check` prints. Unlike the struct, this is a format that users rely on.
     pub(super) fn to_json(&self, addresses: &[Address]) -> serde_json::Value {
+        let (config, source) = (self.without_addresses(), self.largest_source());
+        let builder = if self.sources.is_some() { self.builders().start } else { source };
         serde_json::json!({
             "nodes": self.nodes,
+            "sources": self.sources.unwrap_or(self.nodes),
+            "builders": self.builders().len(),
+            "assign": if self.by_load { "load" } else { "fixed" },
+            "bytes_per_builder": self.bytes_of(&config, builder),
+            "bytes_per_source": self.bytes_of(&config, source),
+            "first_id": self.first_id,
+            "source_sizes": self.source_sizes,
+            "sink_rates": self.sink_rates,
+            "in_place": self.in_place,
+            "flush_after_s": self.flush_after.as_secs_f64(),
+            "sink_timeout_s": self.sink_timeout().as_secs_f64(),
             "addresses": addresses.iter().map(Address::to_string).collect::<Vec<_>>(),
             "size": self.size,
             "std_dev": self.std_dev,
@@ -123,11 +245,13 @@ impl Settings {
     }
 
     pub(super) fn journal_of(&self, rank: usize) -> Option<PathBuf> {
-        self.journal.as_ref().map(|folder| folder.join(format!("node-{rank}.log")))
+        let folder = self.journal.as_ref().filter(|_| self.role(rank).is_builder());
+        folder.map(|folder| folder.join(format!("node-{rank}.log")))
     }
 
     pub(super) fn generator(&self, rank: usize) -> Generator {
-        let generator = Generator::new(self.size, self.std_dev, self.seed ^ (rank as u64) << 32);
+        let (size, std_dev) = self.size_of(rank);
+        let generator = Generator::new(size, std_dev, self.seed ^ (rank as u64) << 32);
         if self.rate == 0 { generator } else { generator.events_per_second(self.rate) }
     }
 
@@ -140,22 +264,38 @@ impl Settings {
             .in_flight(options.in_flight.max(2 * depth * (self.nodes + 1)))
     }
 
-    /// Refuses settings with which `nodes_here` nodes need more memory than the host has free.
-    pub(super) fn check_memory(&self, nodes_here: usize) -> Result<(), Failure> {
-        let each = self.without_addresses().bytes_per_node() + BYTES_PER_LINK * self.nodes as u64;
-        let needed = each.saturating_mul(nodes_here as u64);
-        match free_memory().filter(|free| needed > *free) {
-            Some(free) => Err(Failure::usage(format_args!(
-                "these settings need {} of memory on this host ({} for each of {nodes_here}), and \
-                 it has {} free; lower --credits (CREDITS), --block-events (BULKED_EVENTS) or the \
-                 number of nodes",
-                BinaryBytes(needed),
-                BinaryBytes(each),
-                BinaryBytes(free)
-            ))),
-            None => Ok(()),
+    /// Refuses settings with which the nodes of these ranks need more memory than the host has free.
+    pub(super) fn check_memory(&self, ranks: Range<usize>) -> Result<(), Failure> {
+        let Some(free) = free_memory() else { return Ok(()) };
+        let (config, nodes_here) = (self.without_addresses(), ranks.len());
+        let links =
+            |rank| if self.role(rank).is_builder() { self.nodes } else { self.builders().len() };
+        // Ranks of one role and one size need the same.
+        let mut by_kind = HashMap::new();
+        let each = ranks.map(|rank| {
+            let bytes =
+                || self.bytes_of(&config, rank).saturating_add(BYTES_PER_LINK * links(rank) as u64);
+            *by_kind.entry((self.role(rank), self.size_of(rank))).or_insert_with(bytes)
+        });
+        let (needed, most) = each.fold((0, 0), |(sum, most): (u64, u64), each| {
+            (sum.saturating_add(each), most.max(each))
+        });
+        if needed <= free {
+            return Ok(());
         }
+        Err(Failure::usage(format_args!(
+            "these settings need {} of memory on this host (up to {} for each of {nodes_here}), and \
+             it has {} free; lower --credits (CREDITS), --block-events (BULKED_EVENTS) or the \
+             number of nodes",
+            BinaryBytes(needed),
+            BinaryBytes(most),
+            BinaryBytes(free)
+        )))
     }
+}
+
+fn longest(size: usize, std_dev: usize) -> usize {
+    size.saturating_add(std_dev.saturating_mul(3)).saturating_add(FragmentHeader::SIZE)
 }
 
 /// Gives an error of the event builder its exit status.
@@ -179,14 +319,24 @@ fn free_memory() -> Option<u64> {
 impl fmt::Display for Settings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { nodes, size, std_dev, max_fragment, block_events, credits, .. } = self;
+        match self.sources {
+            Some(sources) => write!(f, "{sources} sources and {} builders, ", nodes - sources)?,
+            None => write!(f, "{nodes} nodes, ")?,
+        }
+        if self.by_load {
+            f.write_str("assigned by load, ")?;
+        }
         write!(
             f,
-            "{nodes} nodes, payloads of {size} ± {std_dev} bytes, fragments up to {max_fragment}, \
+            "payloads of {size} ± {std_dev} bytes, fragments up to {max_fragment}, \
              {block_events} to a message, {credits} credits, "
         )?;
         match self.rate {
-            0 => f.write_str("unthrottled"),
-            rate => write!(f, "{rate} events a second"),
+            0 => f.write_str("unthrottled")?,
+            rate => write!(f, "{rate} events a second")?,
         }
+        self.source_sizes
+            .iter()
+            .try_for_each(|(rank, size)| write!(f, "; {size} bytes at rank {rank}"))
     }
 }

@@ -5,20 +5,22 @@ use std::rc::Rc;
 use std::task::Waker;
 use std::time::Duration;
 
-use evfab_api::Transport;
+use evfab_api::{Time, Transport};
 use evfab_cluster::{Failure, Interrupt, stderr};
-use evfab_event_builder::{Config, Drive, Generator, Node};
+use evfab_event_builder::{Config, Drive, Node};
 use evfab_sim::{Plan, Profile, SimTransport, Simulation};
 
-use super::running_node::{Journal, RunningNode};
+use super::running_node::RunningNode;
 use super::settings::{Settings, failure};
+use super::sink::Discard;
+use super::source::{MadeUp, Positions};
 use super::view::Dashboard;
 use super::{Args, Outcome, preflight};
 
 const PORT: u16 = 7000;
 /// Virtual time between two looks at the run.
 const SLICE: Duration = Duration::from_millis(1);
-/// The length of a run that was given none, in rounds of one block for each node.
+/// The length of a run that was given none, in rounds of one block for each builder.
 const SHORT_RUN: u64 = 100;
 
 /// What the nodes' tasks share with the loop that watches them.
@@ -26,6 +28,8 @@ struct Run {
     settings: Settings,
     config: Config,
     dashboard: RefCell<Dashboard>,
+    positions: Positions,
+    began_at: Cell<Option<Time>>,
     running: Cell<usize>,
     wants_stop: Cell<bool>,
     failure: RefCell<Option<Failure>>,
@@ -51,11 +55,8 @@ impl World {
         let profile = profile.or(plan.profile()).unwrap_or_default();
         // In a simulation of its own, which leaves no trace in the run's.
         let trial = Simulation::with_profile(0, profile);
-        preflight::node(
-            trial.add_node("trial").open_with(&settings.transport_options()),
-            settings,
-            false,
-        )?;
+        let host = trial.add_node("trial");
+        preflight::node(|| Ok(host.open_with(&settings.transport_options())), settings, false)?;
         let simulation = Simulation::with_profile(settings.seed, profile);
         let hosts =
             (0..settings.nodes).map(|rank| simulation.add_node(&format!("node{rank}"))).collect();
@@ -68,11 +69,14 @@ impl World {
 pub(super) fn run(mut settings: Settings, world: World) -> Result<Outcome, Failure> {
     let World { simulation, hosts, profile, plan } = world;
     if settings.duration.is_none() {
-        settings.events.get_or_insert(SHORT_RUN * (settings.nodes * settings.block_events) as u64);
+        let round = settings.builders().len() * settings.block_events;
+        settings.events.get_or_insert(SHORT_RUN * round as u64);
     }
     let run = Rc::new(Run {
         config: settings.config(hosts.iter().map(|host| host.address(PORT)).collect()),
-        dashboard: RefCell::new(Dashboard::new(profile, settings.nodes, settings.nodes)),
+        dashboard: RefCell::new(Dashboard::new(profile, &settings, settings.nodes)),
+        positions: Positions::in_this_process(settings.nodes)?,
+        began_at: Cell::new(None),
         running: Cell::new(0),
         wants_stop: Cell::new(false),
         failure: RefCell::new(None),
@@ -83,11 +87,20 @@ pub(super) fn run(mut settings: Settings, world: World) -> Result<Outcome, Failu
         host.boot(move |host| live(run.clone(), host, rank));
     }
     let interrupt = Interrupt::watch(Waker::noop().clone())?;
+    let longest_fault = plan.faults().iter().filter_map(|fault| fault.duration()).max();
+    let mut all_down_since = None;
     loop {
         simulation.run_for(SLICE);
         run.wants_stop.set(run.wants_stop.get() || interrupt.has_come());
         run.dashboard.borrow_mut().refresh();
-        if run.running.get() == 0 {
+        all_down_since =
+            (run.running.get() == 0).then(|| all_down_since.unwrap_or(simulation.now()));
+        let Some(since) = all_down_since else { continue };
+        if run.wants_stop.get() || run.failure.borrow().is_some() {
+            break;
+        }
+        if simulation.now() > since + longest_fault.unwrap_or_default() {
+            run.failure.replace(Some(Failure::run("every node has crashed, and none restarts")));
             break;
         }
     }
@@ -106,7 +119,8 @@ async fn live(run: Rc<Run>, host: evfab_sim::Node, rank: usize) {
     let result = async { Running::start(&run, &host, rank)?.run().await }.await;
     match result {
         // A node that restarts after this would wait for a run that is over.
-        Ok(()) => run.wants_stop.set(true),
+        Ok(()) if run.settings.role(rank).is_source() => run.wants_stop.set(true),
+        Ok(()) => {}
         Err(Failure::Run(problem)) => {
             run.failure.borrow_mut().get_or_insert(Failure::Run(format!("node{rank}: {problem}")));
         }
@@ -118,30 +132,31 @@ async fn live(run: Rc<Run>, host: evfab_sim::Node, rank: usize) {
 struct Running<'a> {
     run: &'a Run,
     rank: usize,
-    life: RunningNode<Node<SimTransport, Generator, Journal>>,
+    life: RunningNode<Node<SimTransport, MadeUp, Discard>>,
     has_ended: bool,
 }
 
 impl<'a> Running<'a> {
     fn start(run: &'a Run, host: &evfab_sim::Node, rank: usize) -> Result<Self, Failure> {
         let Run { settings, config, .. } = run;
-        let journal = Journal::open(settings, rank)?;
         let transport = host.open_with(&settings.transport_options());
-        let node = Node::new(transport, config, rank, settings.generator(rank), journal.clone())
-            .map_err(failure)?;
+        let elapsed = run.began_at.get().map(|began_at| transport.now() - began_at);
+        let source = MadeUp::new(&transport, settings, rank, Some(run.positions.clone()))?;
+        let node = Node::new(transport, config, rank, source, Discard::new(settings, rank)?);
+        let life = RunningNode::new(node.map_err(failure)?, settings, elapsed);
         run.running.set(run.running.get() + 1);
-        Ok(Self { run, rank, life: RunningNode::new(node, journal, settings), has_ended: false })
+        Ok(Self { run, rank, life, has_ended: false })
     }
 
     async fn run(mut self) -> Result<(), Failure> {
         loop {
             let now = self.life.node.transport().now();
-            let end = self.life.stop_if_due(self.run.wants_stop.get(), now)?;
+            let end = self.life.stop_if_due(self.run.wants_stop.get(), now);
             self.run.dashboard.borrow_mut().current[self.rank] = self.life.report();
             let result = self.life.node.run_until(end.min(now + SLICE)).await;
             self.has_ended = !matches!(result, Ok(false));
             if result.map_err(failure)? {
-                return self.life.stop_if_due(false, now).map(drop);
+                return Ok(());
             }
         }
     }
@@ -149,6 +164,7 @@ impl<'a> Running<'a> {
 
 impl Drop for Running<'_> {
     fn drop(&mut self) {
+        self.run.began_at.set(self.run.began_at.get().or(self.life.node.joined_at()));
         let mut dashboard = self.run.dashboard.borrow_mut();
         dashboard.current[self.rank] = self.life.report();
         if !self.has_ended {

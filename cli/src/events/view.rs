@@ -1,14 +1,16 @@
 //! The live view on standard error, and the summary.
 
 use std::fmt::{self, Write};
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use evfab_cluster::stderr;
-use evfab_event_builder::{Account, PeerStats};
+use evfab_event_builder::{Account, Losses, PeerStats};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::{Deserialize, Serialize};
 
 use super::running_node::Report;
+use super::settings::Settings;
 use crate::log;
 
 const REFRESH: Duration = Duration::from_secs(1);
@@ -27,6 +29,9 @@ pub(super) struct Summary {
     /// Known only where all nodes are.
     events_lost: Option<u64>,
     events_total: Option<u64>,
+    /// Those of this node alone, where not all are known.
+    fragments_lost: Losses,
+    builders: Vec<BuilderSummary>,
     events_per_s: f64,
     wire_gbit_per_s: f64,
     pub(super) nodes_died: usize,
@@ -35,6 +40,27 @@ pub(super) struct Summary {
     peers: Vec<PeerSummary>,
     #[serde(skip)]
     wire_bytes: u64,
+    #[serde(skip)]
+    fragments_read: u64,
+}
+
+impl Summary {
+    pub(super) fn is_lossless(&self) -> bool {
+        let lost = self.events_lost.unwrap_or(0) + self.fragments_lost.total();
+        lost + self.events_incomplete + self.events_corrupt == 0
+    }
+
+    pub(super) fn has_lost_all(&self) -> bool {
+        self.events_built + self.events_incomplete + self.events_corrupt == 0
+            && self.fragments_lost.total() >= self.fragments_read.max(1)
+    }
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct BuilderSummary {
+    rank: usize,
+    /// All that it delivered, whole or not.
+    events: u64,
 }
 
 /// The traffic to one rank.
@@ -62,6 +88,7 @@ impl PeerSummary {
 pub(super) struct Dashboard {
     backend: String,
     nodes: usize,
+    builders: Range<usize>,
     pub(super) current: Vec<Report>,
     dead: Vec<Report>,
     bar: ProgressBar,
@@ -69,12 +96,13 @@ pub(super) struct Dashboard {
 }
 
 impl Dashboard {
-    pub(super) fn new(backend: impl fmt::Display, nodes: usize, nodes_here: usize) -> Self {
+    pub(super) fn new(backend: impl fmt::Display, settings: &Settings, nodes_here: usize) -> Self {
         let style =
             ProgressStyle::with_template("{msg}").unwrap_or_else(|_| ProgressStyle::default_bar());
         Self {
             backend: backend.to_string(),
-            nodes,
+            nodes: settings.nodes,
+            builders: settings.builders(),
             current: vec![Report::default(); nodes_here],
             dead: Vec::new(),
             bar: log::progress_bar(None).with_style(style),
@@ -96,11 +124,23 @@ impl Dashboard {
         let seconds = lives().map(|life| life.elapsed).max().unwrap_or_default().as_secs_f64();
         let wire_bytes = lives().map(|life| life.stats.wire_bytes).sum();
         let mut peers = vec![PeerSummary::default(); self.nodes];
-        for (index, life) in lives().enumerate() {
-            let pairs = peers.iter_mut().zip(&life.stats.peers);
-            pairs.for_each(|(sum, peer)| sum.add(peer, index < self.current.len()));
-        }
         let knows_all = self.current.len() == self.nodes;
+        let mut builders: Vec<_> =
+            self.builders.clone().map(|rank| BuilderSummary { rank, events: 0 }).collect();
+        for (index, Report { stats, .. }) in lives().enumerate() {
+            let builder = stats
+                .rank
+                .and_then(|rank| builders.get_mut(rank.checked_sub(self.builders.start)?));
+            for (rank, (sum, peer)) in peers.iter_mut().zip(&stats.peers).enumerate() {
+                let needs_link = builder.is_some() || self.builders.contains(&rank);
+                sum.add(peer, needs_link && index < self.current.len());
+            }
+            if let Some(builder) = builder {
+                builder.events +=
+                    stats.events_built + stats.events_incomplete + stats.events_corrupt;
+            }
+        }
+        builders.retain(|builder| knows_all || self.current[0].stats.rank == Some(builder.rank));
         Summary {
             backend: self.backend.clone(),
             nodes: self.nodes,
@@ -110,12 +150,15 @@ impl Dashboard {
             events_corrupt: account.corrupt,
             events_lost: knows_all.then_some(account.lost),
             events_total: knows_all.then_some(account.total),
+            fragments_lost: if knows_all { account.losses } else { self.current[0].stats.losses },
+            builders,
             events_per_s: per_second(account.built, seconds),
             wire_gbit_per_s: gbit_per_s(wire_bytes, seconds),
             nodes_died: self.dead.len(),
             trace_hash: None,
             peers,
             wire_bytes,
+            fragments_read: lives().map(|life| life.stats.fragments_read).sum(),
         }
     }
 
@@ -125,7 +168,7 @@ impl Dashboard {
             return;
         }
         let summary = self.summary();
-        let text = rates(&self.shown.1, &summary);
+        let text = rates(&self.shown.1, &summary, &self.builders);
         self.shown = (Instant::now(), summary);
         if self.bar.is_hidden() { stderr::note(text) } else { self.bar.set_message(text) }
     }
@@ -144,7 +187,7 @@ fn gbit_per_s(bytes: u64, seconds: f64) -> f64 {
     per_second(bytes, seconds) * 8e-9
 }
 
-fn rates(before: &Summary, now: &Summary) -> String {
+fn rates(before: &Summary, now: &Summary, builders: &Range<usize>) -> String {
     let seconds = now.seconds - before.seconds;
     let mut text = format!(
         "{:.3} s: {:.0} events a second, {:.2} Gb/s on the wire; {} built, {} incomplete, {} corrupt",
@@ -157,7 +200,8 @@ fn rates(before: &Summary, now: &Summary) -> String {
     );
     let earlier = |rank: usize| before.peers.get(rank).copied().unwrap_or_default();
     let waited = |rank: usize| now.peers[rank].stalled_s - earlier(rank).stalled_s;
-    let mut ranks: Vec<_> = (0..now.nodes).collect();
+    let is_shown = |rank: &usize| builders.contains(rank) || now.peers[*rank].links_down > 0;
+    let mut ranks: Vec<_> = (0..now.nodes).filter(is_shown).collect();
     ranks.sort_by(|&a, &b| {
         now.peers[b].links_down.cmp(&now.peers[a].links_down).then(waited(b).total_cmp(&waited(a)))
     });
@@ -193,6 +237,16 @@ impl fmt::Display for Summary {
         )?;
         if let Some((lost, total)) = self.events_lost.zip(self.events_total) {
             write!(f, ", {lost} lost, of {total}")?;
+        }
+        if self.fragments_lost.total() > 0 {
+            write!(f, "\nfragments lost: {}", self.fragments_lost)?;
+        }
+        if (2..=PEERS_SHOWN).contains(&self.builders.len()) {
+            let shares = self
+                .builders
+                .iter()
+                .map(|builder| format!("{} at rank {}", builder.events, builder.rank));
+            write!(f, "\nshares: {}", shares.collect::<Vec<_>>().join(", "))?;
         }
         let Self { events_per_s, wire_gbit_per_s, nodes_died, .. } = self;
         write!(

@@ -1,7 +1,7 @@
 //! The released `evfab` and today's as each other's peer. `scripts/check-mixed` runs these.
 //!
-//! Every protocol but the cluster's has the version that it was released with, so the two must work
-//! together. A protocol that gets a new version needs its refusal tested here instead.
+//! Where a protocol has the version that it was released with, the two must work together. The
+//! cluster's and the event-building node's have a later one, so their refusal is tested instead.
 
 use std::path::PathBuf;
 
@@ -49,19 +49,22 @@ fn every_benchmark_runs() {
 
 #[test]
 #[ignore = "needs the released evfab"]
-fn two_nodes_build_every_event() {
+fn two_nodes_refuse_each_other_and_name_both_versions() {
     for programs in pairs() {
         for backend in ["tcp", "tcp:rdm", "shm"] {
             let line = format!(
-                "events --json --backend {backend} --addresses {},{} --events 12000 --checksums \
-                 --liveness 60 --deadline 60",
+                "events --backend {backend} --addresses {},{} --quorum-timeout 5",
                 free_address(),
                 free_address()
             );
             let start =
                 |rank: usize| Process::start(&programs[rank], &format!("{line} --rank {rank}"));
-            for mut node in [0, 1].map(start) {
-                assert_eq!(node.expect(0).json()["events_built"], 6000, "on {backend}");
+            for (mut node, status) in [0, 1].map(start).into_iter().zip([1, 2]) {
+                let words = node.expect(status).text("stderr");
+                let names = |[theirs, ours]: [u8; 2]| {
+                    words.contains(&format!("version is {theirs} and this node's is {ours}"))
+                };
+                assert!(names([1, 2]) || names([2, 1]), "on {backend}: {words}");
             }
         }
     }

@@ -10,6 +10,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, PoisonError};
 use std::task::Waker;
+use std::time::Duration;
 
 use evfab_api::{Buffer, Time};
 
@@ -42,8 +43,8 @@ pub(crate) struct Built {
     pub(crate) due: Time,
     /// Blocks that the sink took without a wait.
     pub(crate) taken_at_once: usize,
-    /// Blocks that it took after one.
-    pub(crate) taken_late: usize,
+    /// How long a block waited that it took after one.
+    pub(crate) waited: Option<Duration>,
 }
 
 pub(crate) struct Builder<K> {
@@ -244,10 +245,10 @@ impl<K: Sink> Builder<K> {
         stats: &mut Stats,
         now: Time,
     ) -> Built {
-        let mut built = Built { due: Time::NEVER, taken_at_once: 0, taken_late: 0 };
+        let mut built = Built { due: Time::NEVER, taken_at_once: 0, waited: None };
         while self.lowest < passed {
             self.start_run(stats.run_number);
-            let has_waited = self.busy_since().is_some();
+            let busy_since = self.busy_since();
             if self.sink_state != SinkState::GivenUp {
                 let ready_at = self.sink.ready_at(now, &self.returns.waker);
                 if ready_at > now {
@@ -262,7 +263,10 @@ impl<K: Sink> Builder<K> {
             if is_allowed && self.sink_state == SinkState::Ready && contents.len() > 0 {
                 count(&contents, stats, u64::saturating_add);
                 self.sink.take(Block::new(contents, &self.returns));
-                *(if has_waited { &mut built.taken_late } else { &mut built.taken_at_once }) += 1;
+                match busy_since {
+                    Some(since) => built.waited = Some(now - since),
+                    None => built.taken_at_once += 1,
+                }
                 self.take_back_failed(stats);
                 continue;
             }

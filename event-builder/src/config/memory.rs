@@ -13,7 +13,7 @@ impl Config {
         // A link to itself has both ends here.
         let ends = (0..self.nodes()).chain([rank]).filter_map(|peer| self.link_between(rank, peer));
         let receiving = ends.map(|options| LinkMemory::bytes_needed(&options) as u64);
-        let buffers = if self.role(rank).is_source() { self.send_buffers() } else { 0 };
+        let buffers = if self.role(rank).is_source() { self.send_buffers(rank) } else { 0 };
         receiving.fold(
             (self.message_size(rank) as u64).saturating_mul(buffers as u64),
             u64::saturating_add,
@@ -33,9 +33,10 @@ impl Config {
         self.block_events.saturating_mul(self.fragment_size_of(source))
     }
 
-    /// A round, the node's own share at its builder, and as many again in flight.
-    pub(crate) fn send_buffers(&self) -> usize {
-        super::Ranks::builders(self).len().saturating_add(self.credits.saturating_mul(2))
+    /// A round, a builder's credits in flight, and as many again at the node's own builder.
+    pub(crate) fn send_buffers(&self, source: usize) -> usize {
+        let shares = if self.role(source).is_builder() { 2 } else { 1 };
+        super::Ranks::builders(self).len().saturating_add(self.credits.saturating_mul(shares))
     }
 
     /// What all links share.

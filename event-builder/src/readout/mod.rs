@@ -93,7 +93,7 @@ impl<S: Source> Readout<S> {
         rank: usize,
         source: S,
     ) -> Result<Self, Error> {
-        let pool = || transport.pool(config.send_buffers(), config.message_size(rank));
+        let pool = || transport.pool(config.send_buffers(rank), config.message_size(rank));
         let longest = config.fragment_size_of(rank);
         Ok(Self {
             source,

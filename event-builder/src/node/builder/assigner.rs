@@ -3,6 +3,7 @@
 //! A wrong or doubled assignment can cost events, and cannot deliver one twice.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use crate::layout::Layout;
 use crate::node::assignments::{Table, forget_below};
@@ -10,7 +11,9 @@ use crate::node::record::{BLOCKS_PER_RECORD, BuilderStage, BuilderStatus, Record
 
 /// With this many blocks waiting for the sink, a builder asks for fewer.
 const ENOUGH_WAITING: usize = 2;
-const LEAST_ROOM: usize = 2;
+/// A sink that keeps a block waiting this long leaves time to fetch the next only then.
+const LONG_WAIT: Duration = Duration::from_millis(20);
+const FIRST_ROOM: usize = 2;
 
 /// How many blocks a builder asks for. It keeps just enough to keep its sink busy, so that little is
 /// stuck at a sink that hangs, and a slow one has little left when the run stops.
@@ -22,7 +25,7 @@ pub(super) struct Room {
 
 impl Room {
     pub(super) fn new(credits: usize) -> Self {
-        Self { wanted: LEAST_ROOM.min(credits), credits }
+        Self { wanted: FIRST_ROOM.min(credits), credits }
     }
 
     /// The sources had to wait for an assignment, and the sink for a block.
@@ -30,8 +33,9 @@ impl Room {
         self.wanted = (self.wanted + 1).min(self.credits);
     }
 
-    pub(super) fn on_backlog(&mut self, blocks: usize) {
-        if blocks >= ENOUGH_WAITING && self.wanted > LEAST_ROOM {
+    /// A block has waited for the sink, and `backlog` more still do.
+    pub(super) fn on_wait(&mut self, waited: Duration, backlog: usize) {
+        if self.wanted > 1 && (backlog >= ENOUGH_WAITING || waited >= LONG_WAIT) {
             self.wanted -= 1;
         }
     }

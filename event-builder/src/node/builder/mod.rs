@@ -205,8 +205,8 @@ impl BuilderRole {
         let built = unit.advance(passed, &self.sources.quorum, stats, now);
         unit.raise_floor(passed.min(self.sources.front()));
         if self.assignments.is_some() {
-            if built.taken_late > 0 {
-                self.room.on_backlog(unit.backlog(passed));
+            if let Some(waited) = built.waited {
+                self.room.on_wait(waited, unit.backlog(passed));
             } else if built.taken_at_once > 0 && std::mem::take(&mut self.sources.have_waited) {
                 self.room.grow();
             }

@@ -1,5 +1,8 @@
 //! `evfab events` and `evfab bench fragments`, as a user runs them.
 
+mod losses;
+mod roles;
+
 use std::io::{BufRead, BufReader, Lines, Write};
 use std::net::{Ipv4Addr, TcpStream};
 use std::ops::Range;
@@ -90,6 +93,16 @@ fn bad_settings_are_named_before_anything_starts() {
         ("--rank 0", "give the nodes' addresses"),
         ("--nodes 60000", "of memory on this host"),
         ("--credits 0", "0 credits"),
+        ("--sources 2", "--builders"),
+        ("--sources 2 --builders 1 --nodes 3", "cannot be used with"),
+        ("--sources 2 --builders 2 --config good --rank 0", "add up to the run's 3 nodes"),
+        ("--sources 2 --builders 1 --source-size 2=100", "rank 2 has a size of its own"),
+        ("--source-size 1=100 --source-size 1=200", "a rank twice"),
+        ("--source-size 100", "as in 0=48KiB"),
+        ("--source-size 0=1GiB", "over a message's 1 GiB"),
+        ("--sources 1 --builders 2 --sink-rate 1,2,3", "3 values, and the run has 2 builders"),
+        ("--sink-rate 5,fast", "whole numbers"),
+        ("--first-id 18446744073709551615 --events 5", "below 2^62"),
         ("--plan plan", "node9"),
         ("--plan plan --backend tcp", "for the simulator"),
     ] {
@@ -183,8 +196,11 @@ impl LocalRun {
 
     fn start_on(backend: &str, nodes: usize, folder: &Path, times: &str) -> Self {
         let workload = "--checksums --rate 20000 --block-events 100 --credits 4 --restart-after 1";
-        let mut command =
-            evfab(&format!("events --backend {backend} --nodes {nodes} {workload} {times}"));
+        Self::start_with(&format!("--backend {backend} --nodes {nodes} {workload} {times}"), folder)
+    }
+
+    fn start_with(options: &str, folder: &Path) -> Self {
+        let mut command = evfab(&format!("events {options}"));
         command.arg("--journal").arg(folder).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut parent = command.spawn().unwrap();
         Self { notes: BufReader::new(parent.stderr.take().unwrap()).lines(), parent: Some(parent) }
@@ -196,12 +212,19 @@ impl LocalRun {
         Pid::from_raw(id.unwrap()).unwrap()
     }
 
-    fn interrupt(mut self) -> Value {
-        let parent = self.parent.take().unwrap();
-        kill_process(Pid::from_child(&parent), Signal::INT).unwrap();
+    fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(self.parent.as_ref().unwrap()), signal).unwrap();
+    }
+
+    fn interrupt(self) -> Value {
+        self.signal(Signal::INT);
+        result(self.wait())
+    }
+
+    fn wait(mut self) -> Output {
         let notes: Vec<_> = self.notes.by_ref().map(Result::unwrap).collect();
-        let output = parent.wait_with_output().unwrap();
-        result(Output { stderr: notes.join("\n").into(), ..output })
+        let output = self.parent.take().unwrap().wait_with_output().unwrap();
+        Output { stderr: notes.join("\n").into(), ..output }
     }
 }
 
