@@ -30,7 +30,7 @@ pub(super) struct Settings {
     /// How many nodes only read out. Without it, all read out and build.
     pub(super) sources: Option<usize>,
     by_load: bool,
-    first_id: u64,
+    pub(super) first_id: u64,
     pub(super) duration: Option<Duration>,
     pub(super) events: Option<u64>,
     pub(super) seed: u64,

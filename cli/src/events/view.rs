@@ -89,6 +89,7 @@ pub(super) struct Dashboard {
     backend: String,
     nodes: usize,
     builders: Range<usize>,
+    first_id: u64,
     pub(super) current: Vec<Report>,
     dead: Vec<Report>,
     bar: ProgressBar,
@@ -103,6 +104,7 @@ impl Dashboard {
             backend: backend.to_string(),
             nodes: settings.nodes,
             builders: settings.builders(),
+            first_id: settings.first_id,
             current: vec![Report::default(); nodes_here],
             dead: Vec::new(),
             bar: log::progress_bar(None).with_style(style),
@@ -111,7 +113,10 @@ impl Dashboard {
     }
 
     pub(super) fn on_death(&mut self, index: usize) {
-        self.dead.push(std::mem::take(&mut self.current[index]));
+        let mut last = std::mem::take(&mut self.current[index]);
+        // It may have read the first events after its last report, and no other node with it.
+        last.stats.events_read.get_or_insert(self.first_id..self.first_id);
+        self.dead.push(last);
     }
 
     pub(super) fn note(&self, text: impl fmt::Display) {

@@ -3,7 +3,10 @@
 use std::process::Output;
 use std::time::Duration;
 
-use rustix::process::{Signal, kill_process};
+use rustix::net::sockopt::set_socket_send_buffer_size;
+use rustix::process::{
+    Pid, PidfdFlags, PidfdGetfdFlags, Signal, kill_process, pidfd_getfd, pidfd_open,
+};
 use serde_json::Value;
 
 use crate::{
@@ -124,14 +127,16 @@ fn a_paused_parent_does_not_hold_up_its_nodes() {
     let nodes = [0, 1, 2, 3].map(|rank| run.process_of(rank));
     await_blocks(folder.path(), 4, |blocks| !blocks.is_empty());
     run.signal(Signal::STOP);
-    // Reports would take half a minute to fill the pipes.
-    for node in nodes {
-        let path = format!("/proc/{}/fd/1", node.as_raw_nonzero());
-        let flags = rustix::fs::OFlags::WRONLY | rustix::fs::OFlags::NONBLOCK;
-        let pipe = rustix::fs::open(path, flags, rustix::fs::Mode::empty()).unwrap();
-        while rustix::io::write(&pipe, b"\n").is_ok() {}
-    }
-    std::thread::sleep(Duration::from_millis(500));
+    // Reports take half a minute to fill a node's socket, unless the system lets this test shrink it.
+    let shrink = |node: &Pid| {
+        let process = pidfd_open(*node, PidfdFlags::empty())?;
+        set_socket_send_buffer_size(pidfd_getfd(process, 1, PidfdGetfdFlags::empty())?, 1)
+    };
+    std::thread::sleep(Duration::from_secs(if nodes.iter().try_for_each(shrink).is_ok() {
+        2
+    } else {
+        40
+    }));
     let before = journal(folder.path(), 4).len();
     await_blocks(folder.path(), 4, |blocks| blocks.len() > before + 100);
     run.signal(Signal::CONT);
