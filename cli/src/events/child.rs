@@ -6,8 +6,8 @@
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use evfab_api::{Acceptor, Address, Transport};
@@ -65,22 +65,9 @@ pub(super) fn run(address: &Address, backend: &BackendArgs) -> Result<(), Failur
     let (source, sink) =
         (MadeUp::new(&transport, &settings, rank, positions)?, Discard::new(&settings, rank)?);
     let node = Node::with_acceptor(transport, acceptor, &config, rank, source, sink);
-    let mut node = RunningNode::new(node.map_err(failure)?, &settings, elapsed);
-
-    // A parent that does not read holds up only this thread, and misses some reports.
-    let (reports, queue) = mpsc::sync_channel(1);
-    let writer = std::thread::spawn(move || {
-        queue
-            .iter()
-            .try_for_each(|report| lines::write(io::stdout(), &Reply::Report(Box::new(report))))
-    });
-    let wants_stop = || interrupt.has_come() || stopped.load(Ordering::SeqCst);
-    let result = node.run(wants_stop, |report| drop(reports.try_send(report)));
-    let last = node.report();
-    // Its port is free for the next run, however long the parent takes.
-    drop(node);
-    let _ = reports.send(last);
-    drop(reports);
-    writer.join().unwrap_or(Ok(()))?;
-    result
+    RunningNode::new(node.map_err(failure)?, &settings, elapsed).run(
+        || interrupt.has_come() || stopped.load(Ordering::SeqCst),
+        // A parent that has gone also closes the input, which ends this process.
+        |report| drop(lines::write(io::stdout(), &Reply::Report(Box::new(report)))),
+    )
 }

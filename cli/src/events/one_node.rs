@@ -86,14 +86,12 @@ fn watch(node: impl Drive, settings: &Settings) -> Result<Outcome, Failure> {
     stderr::note(settings);
     let interrupt = Interrupt::watch(node.transport().waker())?;
     let mut dashboard = Dashboard::new(&node.transport().info().backend, settings, 1);
-    let mut node = RunningNode::new(node, settings, None);
-    let result = node.run(
+    let result = RunningNode::new(node, settings, None).run(
         || interrupt.has_come(),
         |report| {
             dashboard.current[0] = report;
             dashboard.refresh();
         },
     );
-    dashboard.current[0] = node.report();
     Ok(Outcome { summary: dashboard.close(), failure: result.err() })
 }

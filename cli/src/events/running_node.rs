@@ -1,5 +1,6 @@
 //! One node from its start to its end or death: its clock, and the loop that runs it on a real fabric.
 
+use std::sync::mpsc;
 use std::time::Duration;
 
 use evfab_api::{Time, Transport};
@@ -66,8 +67,26 @@ impl<N: Drive> RunningNode<N> {
         Report { elapsed: if has_only_waited { self.work.1 } else { elapsed }, stats }
     }
 
-    /// Runs to the end, with a report every so often. `publish` must not block.
+    /// Runs to the end. `watch` gets a report every so often, and a last one even after a failure.
+    /// It has a thread of its own: if it blocks, it only misses some.
     pub(super) fn run(
+        mut self,
+        wants_stop: impl Fn() -> bool,
+        watch: impl FnMut(Report) + Send,
+    ) -> Result<(), Failure> {
+        std::thread::scope(|scope| {
+            let (reports, queue) = mpsc::sync_channel(1);
+            scope.spawn(move || queue.iter().for_each(watch));
+            let result = self.step_to_end(wants_stop, |report| drop(reports.try_send(report)));
+            let last = self.report();
+            // Its port is free for the next run, however long the watcher takes.
+            drop(self);
+            let _ = reports.send(last);
+            result
+        })
+    }
+
+    fn step_to_end(
         &mut self,
         wants_stop: impl Fn() -> bool,
         mut publish: impl FnMut(Report),

@@ -110,6 +110,13 @@ impl Contents {
     }
 }
 
+#[derive(Debug)]
+pub(super) struct Failed {
+    pub(super) contents: Contents,
+    pub(super) run_number: u64,
+    pub(super) cause: Cause,
+}
+
 /// What comes back from the sink, on any thread.
 #[derive(Debug)]
 pub(super) struct Returns {
@@ -117,7 +124,7 @@ pub(super) struct Returns {
     pub(super) pending: AtomicBool,
     /// Blocks that the sink has not dropped yet.
     pub(super) kept: AtomicUsize,
-    pub(super) failed: Mutex<Vec<(Contents, Cause)>>,
+    pub(super) failed: Mutex<Vec<Failed>>,
     pub(super) waker: Waker,
 }
 
@@ -138,14 +145,20 @@ impl Drop for ReturnOnDrop {
 #[derive(Debug)]
 pub struct Block {
     contents: Contents,
+    run_number: u64,
     /// The last field, so that it is dropped after the buffers.
     on_drop: ReturnOnDrop,
 }
 
 impl Block {
-    pub(super) fn new(contents: Contents, returns: &Arc<Returns>) -> Self {
+    pub(super) fn new(contents: Contents, run_number: u64, returns: &Arc<Returns>) -> Self {
         returns.kept.fetch_add(1, Ordering::Relaxed);
-        Self { contents, on_drop: ReturnOnDrop(returns.clone()) }
+        Self { contents, run_number, on_drop: ReturnOnDrop(returns.clone()) }
+    }
+
+    /// The number of its run.
+    pub fn run_number(&self) -> u64 {
+        self.run_number
     }
 
     /// From the id of its first event to the id after its last. Ids that no source had are no events.
@@ -187,9 +200,12 @@ impl Block {
 
     /// Gives the block back because the sink has failed, from any thread. Its events count as lost,
     /// the node leaves the run, and the run ends there with [`Error::Sink`](crate::Error::Sink).
+    /// So that no failure comes too late for that, wait for other threads in
+    /// [`Sink::end_run`](crate::Sink::end_run).
     pub fn fail(self, error: impl Into<BoxError>) {
         let mut failed = self.on_drop.0.failed.lock().unwrap_or_else(PoisonError::into_inner);
-        failed.push((self.contents, Cause::new(error)));
+        let Self { contents, run_number, .. } = self;
+        failed.push(Failed { contents, run_number, cause: Cause::new(error) });
     }
 }
 

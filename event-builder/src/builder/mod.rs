@@ -15,7 +15,7 @@ use std::time::Duration;
 use evfab_api::{Buffer, Time};
 
 pub use self::block::{Block, BuiltEvent, Integrity};
-use self::block::{Contents, Message, Returns};
+use self::block::{Contents, Failed, Message, Returns};
 pub(crate) use self::message::Cover;
 use self::message::Index;
 pub(crate) use self::quorum::Quorum;
@@ -190,9 +190,11 @@ impl<K: Sink> Builder<K> {
     fn take_back_failed(&mut self, stats: &mut Stats) {
         let failed = self.returns.failed.lock();
         let failed = std::mem::take(&mut *failed.unwrap_or_else(PoisonError::into_inner));
-        for (contents, cause) in failed {
-            count(&contents, stats, u64::saturating_sub);
-            stats.losses.not_taken += fragments(&contents);
+        for Failed { contents, run_number, cause } in failed {
+            if run_number == stats.run_number {
+                count(&contents, stats, u64::saturating_sub);
+                stats.losses.not_taken += fragments(&contents);
+            }
             self.fail(cause);
             self.returns.pending.store(true, Ordering::Relaxed);
         }
@@ -262,7 +264,7 @@ impl<K: Sink> Builder<K> {
             let contents = self.close(ids);
             if is_allowed && self.sink_state == SinkState::Ready && contents.len() > 0 {
                 count(&contents, stats, u64::saturating_add);
-                self.sink.take(Block::new(contents, &self.returns));
+                self.sink.take(Block::new(contents, stats.run_number, &self.returns));
                 match busy_since {
                     Some(since) => built.waited = Some(now - since),
                     None => built.taken_at_once += 1,

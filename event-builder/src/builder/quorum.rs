@@ -71,6 +71,11 @@ impl Quorum {
         }
     }
 
+    pub(crate) fn can_be_met(&self) -> bool {
+        let left = self.voters.iter().filter(|voter| voter.is_sparse || voter.ended_at.is_none());
+        self.chosen.is_none_or(|chosen| left.count() >= chosen)
+    }
+
     /// Whether `id`, which lies in `block`, may be delivered with these words of the sources.
     pub(super) fn allows(&self, id: u64, block: u64, words: &[Word]) -> bool {
         let has_say = |(index, word): &(usize, &Word)| {
@@ -86,7 +91,11 @@ impl Quorum {
         match self.chosen {
             Some(chosen) => {
                 let is_safe = chosen > words.len() / 2;
-                here >= self.needed_of(here + unheard) && (here > unheard || !is_safe)
+                let is_there = |(word, voter): &(&Word, &Voter)| {
+                    **word == Word::Here || (**word == Word::Nothing && voter.is_sparse)
+                };
+                words.iter().zip(&self.voters).filter(is_there).count() >= chosen
+                    && (here > unheard || !is_safe)
             }
             // Two have no majority but both. So that either can go on alone, they take turns.
             None if (here, unheard) == (1, 1) => {

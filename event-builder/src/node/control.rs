@@ -98,7 +98,8 @@ impl Control {
     }
 
     /// Stops the current run, and has [`Node::next_run`](crate::Node::next_run) start this one on all
-    /// nodes. Later orders apply to the new run.
+    /// nodes. Later orders apply to the new run, but for a `stop_within` that comes while the old
+    /// run is still ending.
     pub fn start_run(&self, run_number: u64) {
         self.order(Order::Start(run_number));
     }
@@ -152,9 +153,10 @@ impl Controlled {
         if now < self.publish_at {
             return self.publish_at;
         }
-        self.publish_at = now + PUBLISH_EVERY;
-        let Ok(mut view) = self.control.0.view.try_lock() else { return self.publish_at };
-        *view = (phase, stats.clone());
+        let Ok(mut view) = self.control.0.view.try_lock() else { return now + PUBLISH_EVERY };
+        if (view.0, &view.1) != (phase, stats) {
+            (*view, self.publish_at) = ((phase, stats.clone()), now + PUBLISH_EVERY);
+        }
         Time::NEVER
     }
 

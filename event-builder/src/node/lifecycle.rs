@@ -98,11 +98,11 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
         }
     }
 
-    /// Passes a stop on if it is the first, or the first with a limit, or has one far nearer.
+    /// Passes a stop on if it is the first or has a nearer limit. An echo always has a later one.
     pub(super) fn begin_stop(&mut self, by: Time, now: Time) {
         let before = self.run.stop_by;
         self.run.stop_by = Some(by.min(before.unwrap_or(Time::NEVER)));
-        if before.is_none_or(|before| by < before && by - now <= (before - now) / 2) {
+        if before.is_none_or(|before| by < before) {
             self.run.source.iter_mut().for_each(|source| source.begin_stop(&self.stats));
             self.run.builder.iter_mut().for_each(BuilderRole::touch);
             (0..self.config.nodes()).for_each(|rank| self.tell_of_stop(rank, now));
@@ -158,7 +158,6 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
         if self.is_run_over() {
             self.end_run(false, now);
         } else if now >= stop_by {
-            self.run.builder.iter_mut().for_each(BuilderRole::abandon);
             self.end_run(true, now);
         } else {
             return stop_by.min(self.watch_sink(now)).min(self.watch_quorum(now));
@@ -237,7 +236,7 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
 
     /// `is_forced`: it has not sent and delivered all that it has.
     fn end_run(&mut self, is_forced: bool, now: Time) {
-        let last_statuses = |rank| self.run.statuses(self.config.role(rank), None, false);
+        let last_statuses = |rank| self.run.statuses((rank, self.config.role(rank)), None, false);
         let members = (0..self.config.nodes())
             .filter(|rank| *rank != self.rank && self.peers.is_member(*rank));
         let statuses: Vec<_> = members
@@ -268,6 +267,15 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
     pub(super) fn close_links(&mut self, by: Time) {
         self.mesh.finish();
         self.state = State::Closing(by);
+    }
+
+    /// Another thread may give a block back after its run has ended.
+    pub(super) fn watch_late_failure(&mut self, now: Time) {
+        let Some(cause) = self.builder.take_failure() else { return };
+        match self.is_idle() {
+            true => self.fail(Error::Sink(cause), now),
+            false => self.run.failure = self.run.failure.take().or(Some(Error::Sink(cause))),
+        }
     }
 
     /// Returns when to look again.

@@ -208,6 +208,9 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
             (0..self.config.nodes()).for_each(|peer| self.mesh.release(peer));
             due = now;
         }
+        if self.state != State::InRun {
+            self.watch_late_failure(now);
+        }
         due = due.min(self.send_mail(now)).min(self.advance_links(now)).min(self.watch_links(now));
         (due.min(self.controlled.publish_soon(self.phase(), &self.stats, now)), now)
     }

@@ -80,6 +80,10 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
                 role.on_message(rank, (&cover, buffer), &mut self.builder, &mut self.stats)
             }
             _ => {
+                // Its source takes a clean finish of the link for a confirmation.
+                if let (State::Closing(_), Some((_, count))) = (self.state, cover) {
+                    self.stats.losses.not_taken += u64::from(count);
+                }
                 self.stats.messages_dropped += 1;
                 false
             }
@@ -96,7 +100,7 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
             Record::Greeting(greeting) => self.on_greeting(rank, greeting, now),
             Record::Close
                 if self.peers.is_admitted(rank)
-                    && (self.is_idle() || self.peers.is_member(rank)) =>
+                    && (self.keeps_links || self.is_idle() || self.peers.is_member(rank)) =>
             {
                 self.begin_close(now)
             }

@@ -173,7 +173,7 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
         while let Some(&order) = self.controlled.orders.front() {
             match order {
                 Order::Start(_) if self.state == State::InRun => {
-                    return self.begin_stop(Time::NEVER, now);
+                    return self.stop_for_next_run(now);
                 }
                 Order::Start(_) if self.state != State::Closed => return,
                 Order::Close => self.begin_close(now),
@@ -186,6 +186,17 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
             }
             self.controlled.orders.pop_front();
         }
+    }
+
+    /// A limit that is queued behind the start applies to this run, which may not end without one.
+    fn stop_for_next_run(&mut self, now: Time) {
+        let mut by = Time::NEVER;
+        self.controlled.orders.retain(|order| {
+            let Order::Stop { within: Some(limit) } = order else { return true };
+            by = by.min(now + *limit);
+            false
+        });
+        self.begin_stop(by, now);
     }
 
     pub(super) fn is_idle(&self) -> bool {

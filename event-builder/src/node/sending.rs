@@ -13,14 +13,18 @@ use crate::{Config, Role, Sink, Source};
 
 struct MeshLinks<'a, T: Transport> {
     mesh: &'a Mesh<T>,
-    /// The node's rank, if its own builder has room for a message that skips the network.
-    local_with_room: Option<usize>,
+    /// The node's rank and its credit, if its own share skips the network.
+    local: Option<(usize, usize)>,
+    credits: usize,
 }
 
 impl<T: Transport> Links for MeshLinks<'_, T> {
-    fn has_credit(&self, rank: usize) -> bool {
-        self.local_with_room == Some(rank)
-            || self.mesh.link(rank).is_some_and(|link| link.credit() > 0)
+    fn has_spare_credit(&self, rank: usize) -> bool {
+        let credit = match self.local {
+            Some((own_rank, credit)) if own_rank == rank => credit,
+            _ => self.mesh.link(rank).map_or(0, |link| link.credit() as usize),
+        };
+        credit > self.credits / 2
     }
 
     fn is_sending(&self) -> bool {
@@ -32,12 +36,13 @@ impl Run {
     /// What `rank` is told of this node. `queued` is the lowest id that waits to be sent to it.
     pub(super) fn statuses(
         &self,
-        role_of_peer: Role,
+        (rank, role_of_peer): (usize, Role),
         queued: Option<u64>,
         is_any_queued: bool,
     ) -> impl Iterator<Item = Record> + use<> {
         let source = self.source.as_ref().filter(|_| role_of_peer.is_builder());
-        let source = source.map(|source| Record::Source(source.status_for(queued, is_any_queued)));
+        let source =
+            source.map(|source| Record::Source(source.status_for(rank, queued, is_any_queued)));
         source
             .into_iter()
             .chain(self.builder.as_ref().map(|builder| Record::Builder(builder.status())))
@@ -68,8 +73,8 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
         } else {
             due = role.join(&mut tools, |rank| self.peers.is_awaited(rank));
         }
-        let local = self.local.as_ref().filter(|local| local.has_room(&self.builder));
-        let links = MeshLinks { mesh: &self.mesh, local_with_room: local.map(|_| self.rank) };
+        let local = self.local.as_ref().map(|local| (self.rank, local.spare_credit(&self.builder)));
+        let links = MeshLinks { mesh: &self.mesh, local, credits: self.config.credits };
         due = due.min(role.read(&mut tools, &links));
         // Gaps go before the messages that follow them.
         due = due.min(self.send_records(now));
@@ -91,7 +96,7 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
             let Some(link) = mesh.link_mut(rank).filter(|_| peers.is_member(rank)) else {
                 return Sending::Dropped;
             };
-            let records = run.statuses(config.role(rank), queued, false);
+            let records = run.statuses((rank, config.role(rank)), queued, false);
             let status = link.records.new_status();
             let end = cover.ids.end;
             records
@@ -144,7 +149,8 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
         if self.config.role(self.rank) == Role::Both && self.is_local(self.rank) {
             let (queued, is_any_queued) =
                 (self.outbox.first_for(self.rank), !self.outbox.is_empty());
-            for (index, status) in self.run.statuses(Role::Both, queued, is_any_queued).enumerate()
+            for (index, status) in
+                self.run.statuses((self.rank, Role::Both), queued, is_any_queued).enumerate()
             {
                 if self.run.told_itself[index] != status {
                     self.on_record(self.rank, &status, now);
@@ -162,8 +168,11 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
         let Self { run, outbox, peers, config, .. } = self;
         self.mesh.advance_with(&self.transport, now, |rank, out| {
             if peers.is_member(rank) {
-                let statuses =
-                    run.statuses(config.role(rank), outbox.first_for(rank), !outbox.is_empty());
+                let statuses = run.statuses(
+                    (rank, config.role(rank)),
+                    outbox.first_for(rank),
+                    !outbox.is_empty(),
+                );
                 statuses.for_each(|status| status.write(out));
             }
         })

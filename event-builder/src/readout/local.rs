@@ -17,8 +17,13 @@ pub(crate) struct LocalShare {
 }
 
 impl LocalShare {
-    pub(crate) fn has_room(&self, builder: &Builder<impl Sink>) -> bool {
-        builder.held(self.source) < self.credits
+    fn credit(&self, builder: &Builder<impl Sink>) -> usize {
+        self.credits.saturating_sub(builder.held(self.source))
+    }
+
+    /// What is left for messages that are not full, which a sink may keep like any other.
+    pub(crate) fn spare_credit(&self, builder: &Builder<impl Sink>) -> usize {
+        self.credit(builder).saturating_sub(builder.kept())
     }
 
     pub(crate) fn hand_over(
@@ -28,13 +33,17 @@ impl LocalShare {
         mut message: Parts,
         stats: &mut Stats,
     ) -> Sending {
-        if !self.has_room(builder) {
+        if self.credit(builder) == 0 {
             return Sending::Stalled(message);
         }
-        let buffer = if matches!(message[..], [Part::Buffer(_)])
-            && let Some(Part::Buffer(buffer)) = message.pop()
-        {
-            buffer
+        // A bare payload comes behind its header, in a buffer that has room for it.
+        let has_room = |first: &Part| matches!(first, Part::Buffer(buffer) if buffer.capacity() >= message.total_len());
+        let first = message.first().is_some_and(has_room).then(|| {
+            message.rotate_left(1);
+            message.pop()
+        });
+        let buffer = if let Some(Some(Part::Buffer(buffer))) = first {
+            copy_into(buffer, &message)
         } else if let Poll::Ready(buffer) =
             self.pool.poll_take(&mut Context::from_waker(builder.waker()))
         {

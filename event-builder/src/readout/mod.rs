@@ -149,6 +149,10 @@ impl<S: Source> Readout<S> {
         self.is_attaching
     }
 
+    pub(crate) fn has_fragments(&self) -> bool {
+        self.packer.as_ref().is_some_and(|packer| !packer.is_empty())
+    }
+
     pub(crate) fn is_resuming(&self) -> bool {
         self.unknown_below.is_some()
     }
@@ -204,8 +208,8 @@ impl<S: Source> Readout<S> {
                 _ => break (Some(now), now + SHORTEST_ROUND),
             }
         };
-        let has_fragments = self.packer.as_ref().is_some_and(|packer| !packer.is_empty());
-        let flush_at = if bounds.may_flush || !has_fragments { self.flush_at } else { Time::NEVER };
+        let flush_at =
+            if bounds.may_flush || !self.has_fragments() { self.flush_at } else { Time::NEVER };
         match promised {
             _ if now >= flush_at => Read::Packed(self.close()),
             Some(promised) => Read::Waiting { promised, due: ask_at.min(flush_at) },

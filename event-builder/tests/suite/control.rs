@@ -54,7 +54,7 @@ fn sources_that_have_ended_do_not_count_against_the_majority() {
 }
 
 /// Takes a block every so often.
-struct Slow(Duration, Time);
+pub struct Slow(pub Duration, pub Time);
 
 impl Sink for Slow {
     fn take(&mut self, _: Block) {
@@ -271,8 +271,10 @@ fn a_sink_that_fails_has_its_error_returned_and_the_other_builder_goes_on() {
     }
 }
 
+type Shared<T> = Rc<RefCell<Vec<T>>>;
+
 /// Nodes that keep their links, and note the counts of each run.
-fn start_keeping(cluster: &Cluster) -> (Rc<RefCell<Vec<Control>>>, Rc<RefCell<Vec<Stats>>>) {
+pub fn start_keeping(cluster: &Cluster) -> (Shared<Control>, Shared<Stats>) {
     let (controls, runs) = (Rc::new(RefCell::new(Vec::new())), Rc::new(RefCell::new(Vec::new())));
     for (rank, host) in cluster.hosts.iter().enumerate() {
         let (config, controls, runs) = (cluster.config.clone(), controls.clone(), runs.clone());

@@ -12,6 +12,7 @@ mod lseb;
 mod mesh;
 mod record;
 mod roles;
+mod sinks;
 mod sweep;
 mod tutorial;
 

@@ -314,6 +314,11 @@ impl Sources {
             && self.is_majority(self.founders(), |source| self.has_ended(source))
     }
 
+    /// Whether so many have ended that the quorum which the user chose can never be met again.
+    pub(super) fn are_too_few_left(&self) -> bool {
+        !self.quorum.can_be_met() && self.last_end().is_some_and(|end| self.passed >= end)
+    }
+
     /// The furthest horizon, once every source in reach has given one.
     pub(super) fn horizon(&self) -> Option<u64> {
         let mut running = self.views.iter().filter(|view| view.reach == Reach::Running);

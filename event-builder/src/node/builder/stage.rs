@@ -33,11 +33,6 @@ impl BuilderRole {
             }
     }
 
-    /// Waits for no source any more.
-    pub(in crate::node) fn abandon(&mut self) {
-        self.status.stage = BuilderStage::Draining;
-    }
-
     pub(super) fn update_stage(&mut self, highest: u64, node: Circumstances<'_>, mail: &mut Mail) {
         let is_sourcing = |rank: &usize| {
             self.sources
@@ -60,7 +55,9 @@ impl BuilderRole {
         let has_quorum = self.sources.have_quorum(node.is_stopping);
         self.status.stage = match self.status.stage {
             BuilderStage::Draining => BuilderStage::Draining,
-            _ if self.sources.have_all_ended() => BuilderStage::Draining,
+            _ if self.sources.have_all_ended() || self.sources.are_too_few_left() => {
+                BuilderStage::Draining
+            }
             BuilderStage::Retiring { until: None } => {
                 BuilderStage::Retiring { until: self.last_routed().map(|id| id.max(highest)) }
             }

@@ -70,6 +70,8 @@ pub(super) struct SourceRole {
     /// A builder has left in order, so having none is no failure.
     is_dismissed: bool,
     pause: Option<Pause>,
+    /// The rank whose lack of credit keeps some fragments in the packer.
+    unflushed_for: Option<usize>,
     waits: u8,
     last_round_at: Option<Time>,
     /// The status that it has now, and the last that all builders were told at once.
@@ -113,6 +115,7 @@ impl SourceRole {
             owed: Vec::new(),
             is_dismissed: false,
             pause: None,
+            unflushed_for: None,
             waits: 0,
             last_round_at: None,
             status,
@@ -149,9 +152,16 @@ impl SourceRole {
     }
 
     /// What a builder is told. `queued` is the lowest id that still waits to be sent to it.
-    pub(super) fn status_for(&self, queued: Option<u64>, is_any_queued: bool) -> SourceStatus {
+    pub(super) fn status_for(
+        &self,
+        rank: usize,
+        queued: Option<u64>,
+        is_any_queued: bool,
+    ) -> SourceStatus {
         // A source that fills its own memory runs out of it while any message waits.
-        let is_held = self.status.is_held || (is_any_queued && self.is_attaching);
+        let is_held = self.status.is_held
+            || (is_any_queued && self.is_attaching)
+            || self.unflushed_for == Some(rank);
         match queued {
             Some(position) => {
                 SourceStatus { stage: SourceStage::Running, position, is_held: true, ..self.status }
@@ -275,6 +285,7 @@ impl SourceRole {
     fn publish(&mut self, tools: &mut Tools<'_, impl Source>) {
         let readout = &tools.readout;
         self.is_attaching = readout.is_attaching();
+        self.unflushed_for = self.unflushed_for.filter(|_| readout.has_fragments());
         self.status = SourceStatus {
             stage: match (self.has_joined(), readout.has_ended()) {
                 (false, _) => SourceStage::Joining,

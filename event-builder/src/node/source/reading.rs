@@ -12,7 +12,9 @@ use crate::readout::{Bounds, Packed, Read, SHORTEST_ROUND};
 
 /// What a source needs to know of its links.
 pub(in crate::node) trait Links {
-    fn has_credit(&self, rank: usize) -> bool;
+    /// Whether a message that is not full may go. Half of the credits are kept for full ones, since
+    /// a sink may keep blocks until it has enough events.
+    fn has_spare_credit(&self, rank: usize) -> bool;
     /// Whether any message has yet to leave this host.
     fn is_sending(&self) -> bool;
 }
@@ -165,11 +167,15 @@ impl SourceRole {
         };
         let is_new_wait = self.pause == Some(Pause::Unassigned) && self.pause != before;
         self.waits = self.waits.wrapping_add(is_new_wait.into());
-        let has_credit = |rank| links.has_credit(rank) && tools.outbox.first_for(rank).is_none();
+        let rank =
+            if let Route::To(builder) = route { Some(self.routing.ranks[builder]) } else { None };
+        let has_credit =
+            |rank| links.has_spare_credit(rank) && tools.outbox.first_for(rank).is_none();
+        self.unflushed_for = rank.filter(|rank| !has_credit(*rank));
         Bounds {
             end: if self.pause.is_some() { 0 } else { horizon },
             cut: self.routing.next_change(position),
-            may_flush: matches!(route, Route::To(builder) if has_credit(self.routing.ranks[builder])),
+            may_flush: rank.is_some() && self.unflushed_for.is_none(),
             is_stopping: self.stopping.is_some(),
         }
     }

@@ -1,21 +1,22 @@
 //! A node that speaks LSEB's wire format: bare messages of fragments, and no handshake.
 
+mod sending;
+
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use evfab_api::prelude::*;
 use evfab_api::{
-    AcceptOptions, Buffer, ConnectOptions, ErrorKind, Event, EventKind, HandleId, Pool, Request,
-    Time,
+    AcceptOptions, Buffer, ConnectOptions, Event, EventKind, HandleId, Pool, Request, Time,
 };
 
+use self::sending::Round;
 use crate::builder::{Builder, Cover, Quorum};
 use crate::driver::Alarm;
 use crate::layout::Layout;
-use crate::readout::{Bounds, LocalShare, Outbox, Read, Readout, SHORTEST_ROUND, Sending};
+use crate::readout::{LocalShare, Outbox, Readout};
 use crate::{
-    Assignment, Config, Drive, Error, FragmentHeader, LinearShift, Progress, Role, Schedule, Sink,
-    Source, Stats,
+    Assignment, Config, Drive, Error, FragmentHeader, Progress, Role, Sink, Source, Stats,
 };
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
@@ -49,7 +50,7 @@ pub struct LsebNode<T: Transport, S, K> {
     spare_pools: Vec<Pool>,
     readout: Readout<S>,
     outbox: Outbox,
-    last_round_at: Option<Time>,
+    round: Round,
     layout: Layout,
     builder: Builder<K>,
     quorum: Quorum,
@@ -120,7 +121,7 @@ impl<T: Transport, S: Source, K: Sink> LsebNode<T, S, K> {
             local: readout.local_share(config),
             readout,
             outbox: Outbox::new(config.nodes()),
-            last_round_at: None,
+            round: Round::Sending(None),
             layout,
             builder: Builder::new(config, layout, sink, transport.waker()),
             quorum: Quorum::new(config),
@@ -232,66 +233,6 @@ impl<T: Transport, S: Source, K: Sink> LsebNode<T, S, K> {
         self.builder.insert(source, &cover, message, &mut self.stats);
     }
 
-    /// Packs the rest of a round. LSEB takes only whole blocks. Returns when there is more to do.
-    fn read_round(&mut self, now: Time) -> Time {
-        let nodes = self.config.nodes();
-        let bounds = Bounds { end: u64::MAX, cut: u64::MAX, may_flush: false, is_stopping: false };
-        if self.last_round_at == Some(now) {
-            return now + SHORTEST_ROUND;
-        }
-        for _ in 0..nodes {
-            let builder = (self.layout.block_of(self.readout.position()) % nodes as u64) as usize;
-            match self.readout.read(bounds, &mut self.stats, now) {
-                Read::Packed(packed) => {
-                    let turn = LinearShift.turn(self.rank, builder, nodes);
-                    packed.message.into_iter().for_each(|(cover, message)| {
-                        self.outbox.push(builder, turn, cover, message);
-                    });
-                }
-                Read::Waiting { due, .. } | Read::AtBounds(due) => return due,
-                Read::NoBuffer => return Time::NEVER,
-            }
-            self.last_round_at = Some(now);
-            if builder + 1 == nodes || self.readout.has_ended() {
-                break;
-            }
-        }
-        now
-    }
-
-    /// Credits are only a local window here, as in LSEB. Returns whether any message has left.
-    fn send(&mut self, now: Time) -> bool {
-        let mut has_sent = false;
-        self.outbox.send(&mut self.stats, now, |rank, cover, message, _, stats| {
-            let len = message.total_len() as u64;
-            let sending = match (&self.outlets[rank], &self.local) {
-                (Some(channel), _)
-                    if channel.counters().sends_in_flight >= self.config.credits as u64 =>
-                {
-                    Sending::Stalled(message)
-                }
-                (Some(channel), _) => match channel.send_parts(message, 0) {
-                    Ok(()) => Sending::Sent,
-                    Err(refused) if refused.error.kind() == ErrorKind::QueueFull => {
-                        Sending::Stalled(refused.value)
-                    }
-                    Err(_) => Sending::Dropped,
-                },
-                (None, Some(local)) => local.hand_over(&mut self.builder, cover, message, stats),
-                (None, None) => Sending::Dropped,
-            };
-            if matches!(sending, Sending::Sent) {
-                has_sent = true;
-                match rank == self.rank {
-                    true => self.positions[rank] = self.layout.rest_of_block(cover.ids.start).end,
-                    false => stats.wire_bytes += len,
-                }
-            }
-            sending
-        });
-        has_sent
-    }
-
     fn check_source_and_sink(&mut self) -> Result<(), Error> {
         self.builder.take_returns(&mut self.stats);
         let source = self.readout.take_failure().map(Error::Source);
@@ -338,10 +279,8 @@ impl<T: Transport, S: Source, K: Sink> Drive for LsebNode<T, S, K> {
                 self.readout.start(0, 0, None);
                 self.builder.start_run(0);
             }
-            if self.outbox.is_empty() && !self.readout.has_ended() {
-                due = due.min(self.read_round(now));
-            }
-            if self.send(now) {
+            due = due.min(self.read_round(now));
+            if matches!(self.round, Round::Sending(_)) && self.send(now) {
                 due = now;
             }
         }
