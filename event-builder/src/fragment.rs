@@ -19,6 +19,7 @@ impl FragmentHeader {
     pub const SIZE: usize = 24;
 
     /// The header of a fragment, for a source that packs its own messages.
+    #[inline]
     pub fn new(event: u64, source: usize, payload: &[u8], with_checksum: bool) -> Self {
         let checksum = if with_checksum { crc32fast::hash(payload) } else { 0 };
         Self { event, len: (Self::SIZE + payload.len()) as u64, source: source as u32, checksum }

@@ -13,6 +13,9 @@ mod conformance {}
 #[doc = include_str!("../../docs/errors.md")]
 mod errors {}
 
+#[doc = include_str!("../../docs/event-building.md")]
+mod event_building {}
+
 #[doc = include_str!("../../docs/memory.md")]
 mod memory {}
 

@@ -108,6 +108,9 @@ pub(super) struct WorkloadArgs {
     /// Send a node's own share through the network too
     #[arg(long)]
     pub(super) no_local_shortcut: bool,
+    /// Poll without ever sleeping, which takes a core for each node. The simulator ignores it
+    #[arg(long)]
+    pub(super) busy_poll: bool,
 }
 
 #[derive(clap::Args)]

@@ -47,7 +47,7 @@ pub(super) fn run(address: &Address, backend: &BackendArgs) -> Result<(), Failur
     let mut read_orders = move || parent.message().ok();
     let Some(Orders::Listen { settings, rank, positions }) = read_orders() else { return Ok(()) };
     settings.check_memory(rank..rank + 1)?;
-    let transport = backend.open_fabric(settings.transport_options())?;
+    let transport = backend.open_tuned(|options| settings.fabric_options(options))?;
     let acceptor = transport.listen(address, 0)?;
     lines::write(io::stdout(), &Reply::Listening(acceptor.local_addr()))?;
     let Some(Orders::Run { addresses, elapsed }) = read_orders() else { return Ok(()) };

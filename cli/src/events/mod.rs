@@ -136,7 +136,7 @@ pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<
         Place::Ranks(membership) => membership.rank..membership.rank + 1,
         Place::Simulator(_) | Place::Processes => 0..nodes,
     })?;
-    let open = |settings: &Settings| backend.open_fabric(settings.transport_options());
+    let open = |settings: &Settings| backend.open_tuned(|it| settings.fabric_options(it));
     let (speaks_lseb, start_timeout) =
         (args.cluster.lseb, args.ranks.start_timeout.unwrap_or(START_TIMEOUT));
     let show = |settings: &Settings| {

@@ -90,6 +90,9 @@ fn watch(node: impl Drive, settings: &Settings) -> Result<Outcome, Failure> {
         || interrupt.has_come(),
         |report| {
             dashboard.current[0] = report;
+            if interrupt.has_come() {
+                dashboard.on_interrupt();
+            }
             dashboard.refresh();
         },
     );

@@ -145,6 +145,7 @@ pub(super) fn supervise(
         }
         if hosts.is_interrupted() && !parent.is_stopping {
             parent.stop();
+            parent.dashboard.on_interrupt();
         }
         parent.kill_hung();
         parent.dashboard.refresh();

@@ -23,6 +23,7 @@ pub(super) struct Report {
 pub(super) struct RunningNode<N> {
     pub(super) node: N,
     duration: Option<Duration>,
+    busy_poll: bool,
     /// After a restart: a time, and how long the run had lasted by then.
     earlier: Option<(Time, Duration)>,
     /// What it had read and delivered at its last report, and when that count last changed.
@@ -33,7 +34,13 @@ impl<N: Drive> RunningNode<N> {
     /// `elapsed` is how long the run has lasted, if it has begun.
     pub(super) fn new(node: N, settings: &Settings, elapsed: Option<Duration>) -> Self {
         let earlier = elapsed.map(|elapsed| (node.transport().now(), elapsed));
-        Self { node, duration: settings.duration, earlier, work: Default::default() }
+        Self {
+            node,
+            duration: settings.duration,
+            busy_poll: settings.busy_poll,
+            earlier,
+            work: Default::default(),
+        }
     }
 
     fn start(&self) -> Option<(Time, Duration)> {
@@ -102,7 +109,7 @@ impl<N: Drive> RunningNode<N> {
             if now >= report_at {
                 report_at = now + REPORT_EVERY;
                 publish(self.report());
-            } else if progress == Progress::Idle {
+            } else if progress == Progress::Idle && !self.busy_poll {
                 self.node.transport().wait(Some(end.min(report_at) - now));
             }
         }

@@ -10,6 +10,7 @@ use evfab_api::{Address, TransportOptions};
 use evfab_cluster::Failure;
 use evfab_event_builder::lseb::LsebConfig;
 use evfab_event_builder::{Assignment, Config, Error, FragmentHeader, Generator, Role};
+use evfab_libfabric::Options;
 use indicatif::BinaryBytes;
 use serde::{Deserialize, Serialize};
 
@@ -21,6 +22,9 @@ const BYTES_PER_LINK: u64 = 4 << 10;
 
 /// The length that the messages of a run with roles stay within, unless --block-events is given.
 const USUAL_MESSAGE: usize = 1 << 20;
+/// The same for a source with a size of its own, which should not shorten the others' for little.
+const LARGE_MESSAGE: usize = 64 << 20;
+const ID_LIMIT: u64 = 1 << 62;
 const SINK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// All that a node needs but the addresses. A parent process hands it to its children.
@@ -51,6 +55,7 @@ pub(super) struct Settings {
     credits: usize,
     checksums: bool,
     local_shortcut: bool,
+    pub(super) busy_poll: bool,
     pub(super) liveness: Duration,
     deadline: Duration,
     pub(super) quorum_timeout: Duration,
@@ -74,6 +79,11 @@ impl Settings {
             _ if workload.in_place => 1,
             (Some(_), None) => (USUAL_MESSAGE / max_fragment.max(1)).clamp(1, base.block_events),
             _ => base.block_events,
+        };
+        let fitting = |(_, size): &(usize, usize)| LARGE_MESSAGE / longest(*size, size / 10);
+        let block_events = match workload.source_size.iter().map(fitting).min() {
+            Some(most) if file.is_none() => most.clamp(1, block_events),
+            _ => block_events,
         };
         let by_load =
             args.sources.is_some() || !workload.sink_rate.is_empty() && !args.cluster.lseb;
@@ -101,6 +111,7 @@ impl Settings {
             credits: workload.credits.unwrap_or(base.credits),
             checksums: workload.checksums,
             local_shortcut: !workload.no_local_shortcut,
+            busy_poll: workload.busy_poll,
             liveness: failures.liveness.unwrap_or(base.liveness),
             deadline: failures.deadline.unwrap_or(base.deadline),
             quorum_timeout: failures.quorum_timeout.unwrap_or(base.quorum_timeout),
@@ -112,6 +123,13 @@ impl Settings {
             )));
         }
         settings.without_addresses().check().map_err(failure)?;
+        if let Some((first, events)) = args.first_id.zip(args.events)
+            && events > ID_LIMIT - first
+        {
+            return Err(Failure::usage(format_args!(
+                "{events} events from id {first} on do not fit: ids are below 2^62"
+            )));
+        }
         if settings.source_sizes.len() < workload.source_size.len() {
             return Err(Failure::usage("--source-size names a rank twice"));
         }
@@ -264,6 +282,11 @@ impl Settings {
             .in_flight(options.in_flight.max(2 * depth * (self.nodes + 1)))
     }
 
+    pub(super) fn fabric_options(&self, options: Options) -> Options {
+        let options = options.transport(self.transport_options());
+        if self.busy_poll { options.for_busy_polling() } else { options }
+    }
+
     /// Refuses settings with which the nodes of these ranks need more memory than the host has free.
     pub(super) fn check_memory(&self, ranks: Range<usize>) -> Result<(), Failure> {
         let Some(free) = free_memory() else { return Ok(()) };
@@ -294,6 +317,10 @@ impl Settings {
     }
 }
 
+fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
 fn longest(size: usize, std_dev: usize) -> usize {
     size.saturating_add(std_dev.saturating_mul(3)).saturating_add(FragmentHeader::SIZE)
 }
@@ -320,8 +347,13 @@ impl fmt::Display for Settings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { nodes, size, std_dev, max_fragment, block_events, credits, .. } = self;
         match self.sources {
-            Some(sources) => write!(f, "{sources} sources and {} builders, ", nodes - sources)?,
-            None => write!(f, "{nodes} nodes, ")?,
+            Some(sources) => write!(
+                f,
+                "{} and {}, ",
+                count(sources, "source"),
+                count(nodes - sources, "builder")
+            )?,
+            None => write!(f, "{}, ", count(*nodes, "node"))?,
         }
         if self.by_load {
             f.write_str("assigned by load, ")?;

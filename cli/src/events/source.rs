@@ -60,8 +60,10 @@ impl MadeUp {
         let fragments = match settings.ring(rank) {
             None => Fragments::Generated(settings.generator(rank)),
             Some((payloads, size)) => {
-                let memory = SharedMemory::from(vec![rank as u8; payloads * size.max(1)]);
+                let memory = SharedMemory::allocate(payloads * size.max(1))?;
                 let region = transport.register_shared(&memory, Access::SEND)?;
+                let payload = vec![rank as u8; size];
+                (0..payloads).try_for_each(|index| memory.write_at(index * size, &payload))?;
                 Fragments::InPlace(Ring::new(region.slice(0..memory.size())?, payloads)?, size)
             }
         };

@@ -75,12 +75,12 @@ struct PeerSummary {
 }
 
 impl PeerSummary {
-    fn add(&mut self, peer: &PeerStats, is_current: bool) {
+    fn add(&mut self, peer: &PeerStats, should_be_up: bool) {
         self.bytes_sent += peer.bytes_sent;
         self.stalls += peer.stalls;
         self.stalled_s += peer.stalled_for.as_secs_f64();
         self.link_failures += peer.failures;
-        self.links_down += usize::from(is_current && !peer.is_up);
+        self.links_down += usize::from(should_be_up && !peer.is_up);
     }
 }
 
@@ -92,6 +92,7 @@ pub(super) struct Dashboard {
     first_id: u64,
     pub(super) current: Vec<Report>,
     dead: Vec<Report>,
+    is_interrupted: bool,
     bar: ProgressBar,
     shown: (Instant, Summary),
 }
@@ -107,6 +108,7 @@ impl Dashboard {
             first_id: settings.first_id,
             current: vec![Report::default(); nodes_here],
             dead: Vec::new(),
+            is_interrupted: false,
             bar: log::progress_bar(None).with_style(style),
             shown: (Instant::now(), Summary::default()),
         }
@@ -123,6 +125,12 @@ impl Dashboard {
         self.bar.suspend(|| stderr::note(text));
     }
 
+    pub(super) fn on_interrupt(&mut self) {
+        if !std::mem::replace(&mut self.is_interrupted, true) {
+            self.note("stopping once the sinks have all that was read; a second Ctrl-C drops it");
+        }
+    }
+
     pub(super) fn summary(&self) -> Summary {
         let lives = || self.current.iter().chain(&self.dead);
         let account = Account::of(lives().map(|life| &life.stats));
@@ -132,13 +140,15 @@ impl Dashboard {
         let knows_all = self.current.len() == self.nodes;
         let mut builders: Vec<_> =
             self.builders.clone().map(|rank| BuilderSummary { rank, events: 0 }).collect();
-        for (index, Report { stats, .. }) in lives().enumerate() {
+        for (index, Report { stats, elapsed }) in lives().enumerate() {
             let builder = stats
                 .rank
                 .and_then(|rank| builders.get_mut(rank.checked_sub(self.builders.start)?));
             for (rank, (sum, peer)) in peers.iter_mut().zip(&stats.peers).enumerate() {
                 let needs_link = builder.is_some() || self.builders.contains(&rank);
-                sum.add(peer, needs_link && index < self.current.len());
+                // A peer that has left in good order is not missed.
+                let is_missed = peer.failures > 0 || elapsed.is_zero();
+                sum.add(peer, needs_link && is_missed && index < self.current.len());
             }
             if let Some(builder) = builder {
                 builder.events +=

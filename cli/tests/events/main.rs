@@ -103,6 +103,7 @@ fn bad_settings_are_named_before_anything_starts() {
         ("--sources 1 --builders 2 --sink-rate 1,2,3", "3 values, and the run has 2 builders"),
         ("--sink-rate 5,fast", "whole numbers"),
         ("--first-id 18446744073709551615 --events 5", "below 2^62"),
+        ("--first-id 4611686018427387900 --events 5", "5 events from id 4611686018427387900 on"),
         ("--plan plan", "node9"),
         ("--plan plan --backend tcp", "for the simulator"),
     ] {
@@ -218,7 +219,9 @@ impl LocalRun {
 
     fn interrupt(self) -> Value {
         self.signal(Signal::INT);
-        result(self.wait())
+        let output = self.wait();
+        assert!(String::from_utf8_lossy(&output.stderr).contains("stopping once the sinks"));
+        result(output)
     }
 
     fn wait(mut self) -> Output {

@@ -25,7 +25,7 @@ fn twenty_three_simulated_sources_feed_five_builders() {
 fn three_processes_feed_two_and_end_without_a_warning() {
     let backends = has_tcp().then_some("tcp").into_iter();
     for backend in backends.chain(evfab_test_support::connectionless().iter().copied()) {
-        for workload in ["--events 30001", "--events 301 --in-place --size 100000"] {
+        for workload in ["--events 30001", "--events 301 --in-place --size 100000 --busy-poll"] {
             let line = format!(
                 "events --backend {backend} --sources 3 --builders 2 {workload} --checksums --fail-on-loss {RELAXED}"
             );
@@ -63,4 +63,25 @@ fn check_gives_the_memory_of_each_role() {
     let growth = |key: &str| uneven[key].as_f64().unwrap() / even[key].as_f64().unwrap();
     assert!((3.0..5.0).contains(&growth("bytes_per_builder")), "{even} {uneven}");
     assert!(growth("bytes_per_source") > 200.0, "{even} {uneven}");
+}
+
+#[test]
+fn a_very_large_source_shortens_the_block() {
+    for (size, events) in [("48KiB", 600), ("1MiB", 49), ("64MiB", 1)] {
+        let line =
+            format!("events --check --sources 2 --builders 1 --credits 1 --source-size 0={size}");
+        assert_eq!(run(&line)["block_events"], events, "{size}");
+    }
+}
+
+#[test]
+fn the_view_shows_no_link_as_down_while_slow_sinks_drain() {
+    if has_tcp() {
+        let line = "--sources 2 --builders 1 --block-events 10 --events 41 --sink-rate 15";
+        let output = evfab(&format!("events --backend tcp {line} {RELAXED}")).output().unwrap();
+        let said = String::from_utf8_lossy(&output.stderr).into_owned();
+        assert_eq!(account(&result(output)), [41, 0, 0, 0]);
+        let (_, last_view) = said.rsplit_once("on the wire;").unwrap();
+        assert!(!last_view.contains("links down"), "{said}");
+    }
 }

@@ -40,7 +40,23 @@ impl Index {
         source: usize,
         longest: usize,
     ) -> Self {
-        let (is_dense, offset) = (cover.is_dense(), layout.wire_offset(cover.ids.start));
+        if cover.is_dense() && !layout.checksums {
+            Self::walk::<true>(message, cover, layout, source, longest)
+        } else {
+            Self::walk::<false>(message, cover, layout, source, longest)
+        }
+    }
+
+    /// `IS_PLAIN` leaves gaps and checksums out of the loop.
+    fn walk<const IS_PLAIN: bool>(
+        message: &[u8],
+        cover: &Cover,
+        layout: &Layout,
+        source: usize,
+        longest: usize,
+    ) -> Self {
+        let (is_dense, offset) =
+            (IS_PLAIN || cover.is_dense(), layout.wire_offset(cover.ids.start));
         let mut ends = Vec::with_capacity(cover.count as usize);
         let mut ids = Vec::with_capacity(if is_dense { 0 } else { cover.count as usize });
         let (mut bad_checksums, mut rest) = (Vec::new(), message);
@@ -48,14 +64,14 @@ impl Index {
         for _ in 0..cover.count {
             let Some(header) = FragmentHeader::from_bytes(rest) else { break };
             let sizes = FragmentHeader::SIZE as u64..=longest.min(rest.len()) as u64;
-            if header.event != next && (is_dense || header.event < next || header.event >= end) {
-                break;
-            }
-            if header.source as usize != source || !sizes.contains(&header.len) || next == end {
+            let is_in_turn =
+                if is_dense { header.event == next } else { (next..end).contains(&header.event) };
+            if !is_in_turn || header.source as usize != source || !sizes.contains(&header.len) {
                 break;
             }
             let (fragment, after) = rest.split_at(header.len as usize);
-            if layout.checksums
+            if !IS_PLAIN
+                && layout.checksums
                 && crc32fast::hash(&fragment[FragmentHeader::SIZE..]) != header.checksum
             {
                 bad_checksums.push(ends.len() as u32);

@@ -24,11 +24,13 @@ impl Config {
             return Some(format!("{roles} roles for {nodes} addresses: each node needs one"));
         }
         let sources = Ranks::sources(self);
-        let mut named = self.fragment_sizes.keys().chain(&self.sparse);
+        let is_no_source = |rank: &&usize| sources.index_of(**rank).is_none();
         Some(if sources.is_empty() || Ranks::builders(self).is_empty() {
             "a run needs at least one source and one builder".to_owned()
-        } else if let Some(rank) = named.find(|rank| sources.index_of(**rank).is_none()) {
-            format!("rank {rank} has a size of its own or is sparse, and it is no source")
+        } else if let Some(rank) = self.fragment_sizes.keys().find(is_no_source) {
+            format!("rank {rank} has a size of its own, and no source has that rank")
+        } else if let Some(rank) = self.sparse.iter().find(is_no_source) {
+            format!("rank {rank} is sparse, and no source has that rank")
         } else if let Some(quorum) = self.quorum.filter(|n| !(1..=sources.len()).contains(n)) {
             format!(
                 "a quorum of {quorum}: it must be 1 to the number of sources, {}",

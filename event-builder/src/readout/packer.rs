@@ -15,7 +15,9 @@ use crate::{BoxError, Cause, FragmentHeader, Stats};
 #[non_exhaustive]
 pub enum PackError {
     /// The packer wants no more now, or the id lies beyond its block. Offer it in a later call.
-    #[error("the block is full")]
+    #[error(
+        "the block is full, or the id lies beyond it; keep the fragment, and return Supply::More"
+    )]
     Full,
     /// A payload or a packed block is over its limit.
     #[error("{len} bytes are over the limit of {limit}; raise Config::max_fragment_size")]

@@ -260,11 +260,7 @@ fn settings_out_of_range_are_named() {
         (base().quorum(3), 0, "quorum of 3"),
         (base().roles([Role::Both]), 0, "1 roles for 2 addresses"),
         (base().roles([Role::Source; 2]), 0, "one source and one builder"),
-        (
-            base().roles([Role::Source, Role::Builder]).sparse(1),
-            0,
-            "rank 1 has a size of its own or is sparse",
-        ),
+        (base().roles([Role::Source, Role::Builder]).sparse(1), 0, "rank 1 is sparse"),
         (base().fragment_size(2, 100), 0, "rank 2 has a size"),
         (base().fragment_size(1, 1 << 29), 0, "1 GiB"),
         (base().first_id(1 << 62), 0, "below 2^62"),

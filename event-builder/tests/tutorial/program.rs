@@ -23,7 +23,7 @@ impl Source for Subdetector {
             }
             let payload = match packer.rank() {
                 _ if id % 7 == 6 => None,
-                MUONS if id % 10 != 0 => None,
+                MUONS if !id.is_multiple_of(10) => None,
                 TRACKER => Some(id.to_le_bytes().repeat(100)),
                 _ => Some(id.to_le_bytes().to_vec()),
             };

@@ -55,6 +55,8 @@ impl<P: Provider> Core<P> {
         }
         let (now, until) = (self.schedule.now(), until.min(self.timers.next_due()));
         let wakes = self.properties.capabilities.contains(Capabilities::PROVIDER_WAKES);
-        until > now && self.schedule.arm(now, until, self.provider.try_wait() && wakes)
+        until > now
+            && (wakes || !self.schedule.polls_on_without_signal(now))
+            && self.schedule.arm(now, until, self.provider.try_wait() && wakes)
     }
 }

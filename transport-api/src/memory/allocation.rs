@@ -87,6 +87,15 @@ impl Allocation {
     pub(super) fn is_foreign(&self) -> bool {
         matches!(self.origin, Origin::Foreign { .. })
     }
+
+    /// Asks for transparent huge pages for what is still untouched. A `Vec` is left alone.
+    pub(super) fn prefer_huge_pages(&self) {
+        if let Origin::Mapping { lead: 0, mapped: mapped @ HUGE_PAGE.. } = self.origin {
+            // SAFETY: the mapping is ours, and this advice changes none of its bytes.
+            let _ =
+                unsafe { mm::madvise(self.start.as_ptr().cast(), mapped, Advice::LinuxHugepage) };
+        }
+    }
 }
 
 impl Drop for Allocation {
@@ -131,13 +140,8 @@ impl Memory {
         })
     }
 
-    /// Asks for transparent huge pages for what is still untouched. A `Vec` is left alone.
     pub(crate) fn prefer_huge_pages(&self) {
-        if let Origin::Mapping { lead: 0, mapped: mapped @ HUGE_PAGE.. } = self.0.origin {
-            // SAFETY: the mapping is ours, and this advice changes none of its bytes.
-            let _ =
-                unsafe { mm::madvise(self.0.start.as_ptr().cast(), mapped, Advice::LinuxHugepage) };
-        }
+        self.0.prefer_huge_pages();
     }
 
     pub(super) fn check_size(len: usize) -> Result<(), SetupError> {

@@ -176,6 +176,10 @@ impl SharedMemory {
         self.allocation.is_foreign()
     }
 
+    pub(crate) fn prefer_huge_pages(&self) {
+        self.allocation.prefer_huge_pages();
+    }
+
     fn check_writable(&self) -> Result<(), Error> {
         if self.writable { Ok(()) } else { Err(cause::READ_ONLY.at(Step::UseMemory)) }
     }

@@ -63,7 +63,7 @@ impl BuilderRole {
         }
         let is_under_way = status.is_some_and(|status| status.is_under_way);
         if before.map(|old| old.stage) != status.map(|new| new.stage)
-            || is_under_way > self.status.is_under_way
+            || (is_under_way && !self.status.is_under_way)
         {
             self.status.is_under_way |= is_under_way;
             self.has_news = true;

@@ -14,6 +14,7 @@ const IDLE_POLLS_PER_CONTROL: i32 = 128;
 const COARSE_LAG: Duration = Duration::from_millis(10);
 /// Fruitless tries to sleep, in a row, after which the provider's signal is no longer believed.
 const MOST_FRUITLESS_TRIES: u32 = 16;
+const MOST_TRIES_WITHOUT_SIGNAL: u32 = 512;
 const SHORTEST_BACK_OFF: Duration = Duration::from_micros(50);
 const LONGEST_BACK_OFF: Duration = Duration::from_millis(10);
 
@@ -145,6 +146,16 @@ impl PollSchedule {
     fn wake(&mut self) {
         self.armed = false;
         self.waker.wake_by_ref();
+    }
+
+    /// Without a signal, even the shortest sleep runs its full length. Polling for as long first
+    /// keeps a pipeline from running dry. Tries are counted too, as a test's clock may stand still.
+    pub(crate) fn polls_on_without_signal(&mut self, now: Time) -> bool {
+        let polls_on = (MOST_FRUITLESS_TRIES..MOST_TRIES_WITHOUT_SIGNAL)
+            .contains(&self.fruitless_tries)
+            && now - self.fruitless_since < SHORTEST_BACK_OFF;
+        self.fruitless_tries += u32::from(polls_on);
+        polls_on
     }
 
     /// Returns whether the caller may sleep. `will_signal` says that the provider has nothing now,

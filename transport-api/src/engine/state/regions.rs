@@ -107,6 +107,9 @@ impl<P: Provider> Registering<'_, P> {
         if access.writes() && !memory.is_writable() {
             return Err(cause::READ_ONLY.at(Step::Register).into());
         }
+        if self.properties.quirks.contains(Quirks::SLOW_ON_SMALL_PAGES) {
+            memory.prefer_huge_pages();
+        }
         let segment = Segment::new(memory.as_ptr(), memory.size(), 0);
         if memory.is_foreign() && segment.len > 0 {
             check_mapping(segment, access).map_err(|failure| failure.explain(segment.len))?;
