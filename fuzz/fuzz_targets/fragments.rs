@@ -2,29 +2,20 @@
 #![no_main]
 
 #[allow(dead_code)]
-#[path = "../../event-builder/src/fragment.rs"]
-mod fragment;
+#[path = "../../event-builder/src/layout.rs"]
+mod layout;
+#[allow(dead_code)]
+#[path = "../../event-builder/src/builder/message.rs"]
+mod message;
 
-/// What that file needs of the settings.
-struct Config {
-    block_events: usize,
-    max_fragment_size: usize,
-    checksums: bool,
-    events: Option<u64>,
-}
+use evfab::event_builder::{Config, FragmentHeader};
 
-impl Config {
-    fn nodes(&self) -> usize {
-        2
-    }
-}
-
-libfuzzer_sys::fuzz_target!(|input: (u8, bool, &[u8])| {
-    let (events, checksums, message) = input;
-    let block_events = usize::from(events) + 1;
-    let config = Config { block_events, max_fragment_size: 240, checksums, events: None };
-    let index = fragment::Layout::new(&config).index(message, 0, 0);
-    for payload in (0..index.fragments()).filter_map(|position| index.payload(position)) {
-        assert!(message.get(payload).is_some());
+libfuzzer_sys::fuzz_target!(|input: (u8, u8, bool, &[u8])| {
+    let (count, gaps, checksums, bytes) = input;
+    let layout = layout::Layout::new(&Config::new(Vec::new()).checksums(checksums));
+    let cover = message::Cover { ids: 0..u64::from(count) + u64::from(gaps), count: count.into() };
+    let index = message::Index::new(bytes, &cover, &layout, 0, 240);
+    for payload in cover.ids.filter_map(|id| index.payload(id)) {
+        assert!(bytes.get(payload).is_some());
     }
 });
