@@ -135,6 +135,36 @@ fn a_restarted_source_repeats_no_block() {
     }
 }
 
+/// Source 0 has all its events at once, and so is as far ahead of the others as it may be.
+fn start_with_one_ahead(cluster: &Cluster) {
+    let period = |rank| (rank > 0).then_some(micros(300));
+    cluster.start_each(|rank| Habits { trigger_period: period(rank), ..Habits::default() });
+}
+
+#[test]
+fn a_source_that_was_ahead_repeats_no_block_after_a_restart() {
+    let cluster = Cluster::new(1, "sim", 5).with_sources(3);
+    cluster.simulation.inject(Fault::new(FaultKind::Crash, "n0").at(millis(5)).lasting(micros(10)));
+    start_with_one_ahead(&cluster);
+    cluster.simulation.run_for(millis(60));
+    let record = cluster.stop();
+    assert_eq!(record.supplied_twice, 0);
+    assert_phase(&record, at(50), at(60), &[3, 4], &[]);
+}
+
+#[test]
+fn the_next_assigner_keeps_the_blocks_that_a_source_has_sent_ahead() {
+    for seed in 0..6 {
+        let cluster =
+            Cluster::new(seed, "sim", 7).with_sources(3).with(|config| config.events(121));
+        start_with_one_ahead(&cluster);
+        cluster.simulation.run_for(micros(5000 + 700 * seed));
+        cluster.control(3).retire();
+        let account = cluster.wait().account();
+        assert!(account.is_lossless() && account.built == 121, "seed {seed}: {account}");
+    }
+}
+
 #[test]
 fn a_node_without_a_quorum_gives_up_and_names_the_absent() {
     let mut cluster = Cluster::new(5, "sim", 3);

@@ -135,22 +135,29 @@ fn a_chosen_quorum_holds_when_sources_end() {
 }
 
 #[test]
-fn a_node_that_still_drains_follows_a_close_and_an_idle_one_sleeps() {
-    let cluster = Cluster::new(1, "sim", 8)
-        .with_sources(2)
-        .with(|config| config.events(100).liveness(millis(4000)).deadline(millis(4000)));
-    let (controls, runs) = start_keeping(&cluster);
-    let source = controls.borrow()[0].clone();
-    source.start_run(1);
-    while runs.borrow().iter().all(|life| life.rank != Some(0)) {
-        cluster.simulation.run_for(micros(1));
+fn a_node_that_still_drains_follows_a_close() {
+    for (nodes, sources) in [(2, 1), (8, 2)] {
+        let cluster = Cluster::new(1, "sim", nodes)
+            .with_sources(sources)
+            .with(|config| config.events(100).liveness(millis(4000)).deadline(millis(4000)));
+        let (controls, runs) = start_keeping(&cluster);
+        let source = controls.borrow()[0].clone();
+        source.start_run(1);
+        while runs.borrow().iter().all(|life| life.rank != Some(0)) {
+            cluster.simulation.run_for(micros(1));
+        }
+        assert!(runs.borrow().len() < nodes, "no builder is still draining");
+        source.close();
+        cluster.simulation.run_for(millis(5));
+        assert!(controls.borrow().iter().all(|control| control.phase() == Phase::Closed));
     }
-    assert!(runs.borrow().len() < 8, "no builder is still draining");
-    source.close();
-    cluster.simulation.run_for(millis(5));
-    assert!(controls.borrow().iter().all(|control| control.phase() == Phase::Closed));
+}
 
-    let config = cluster.config.clone().quorum_timeout(millis(500));
+#[test]
+fn a_watched_node_sleeps_while_it_waits_for_the_others() {
+    let cluster = Cluster::new(1, "sim", 8).with_sources(2);
+    let config =
+        cluster.config.liveness(millis(4000)).deadline(millis(4000)).quorum_timeout(millis(500));
     let mut alone =
         Node::new(cluster.hosts[0].open(), &config, 0, Generator::default(), drop).unwrap();
     let _watcher = alone.control();
