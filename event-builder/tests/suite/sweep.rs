@@ -14,6 +14,7 @@ use rand_chacha::ChaCha8Rng;
 
 use crate::cluster::{Cluster, Habits, PROFILES};
 use crate::detector::Ids;
+use crate::record::Delivered;
 use crate::{micros, millis};
 
 const FAULTY: Duration = millis(15);
@@ -181,6 +182,13 @@ impl Trial {
         }
     }
 
+    /// The assigner hands out all free room at once, so a builder may get no block for this long.
+    fn time_to_fill_all_room(&self) -> Duration {
+        let config = &self.cluster.config;
+        let triggers = self.builders.len() * config.credits * config.block_events;
+        self.habits[0].trigger_period.unwrap_or_default() * triggers as u32
+    }
+
     /// Returns whether the faults cost data.
     fn with_faults(&mut self) -> bool {
         self.inject_faults();
@@ -201,8 +209,18 @@ impl Trial {
             return !record.account().is_lossless();
         }
         self.cluster.simulation.run_for(millis(60));
+        // A source that restarts skips a window, and the next may skip one from there.
+        let has_skipped = || {
+            let record = self.cluster.record();
+            let is_recent =
+                |event: &&Delivered| event.at + millis(1) > self.cluster.simulation.now();
+            record.delivered.values().filter(is_recent).any(|event| !event.missing.is_empty())
+        };
+        if self.habits[0].trigger_period.is_none() && has_skipped() {
+            self.cluster.simulation.run_for(millis(60));
+        }
         let healed = self.cluster.simulation.now();
-        self.cluster.simulation.run_for(millis(10));
+        self.cluster.simulation.run_for(millis(10).max(self.time_to_fill_all_room()));
         let rank = self.any_rank();
         self.cluster.control(rank).stop();
         self.cluster.time_to_end(millis(60));
