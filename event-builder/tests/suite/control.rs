@@ -274,13 +274,16 @@ fn a_sink_that_fails_has_its_error_returned_and_the_other_builder_goes_on() {
 type Shared<T> = Rc<RefCell<Vec<T>>>;
 
 /// Nodes that keep their links, and note the counts of each run.
-pub fn start_keeping(cluster: &Cluster) -> (Shared<Control>, Shared<Stats>) {
+pub fn start_keeping(
+    cluster: &Cluster,
+    time_per_rank: Duration,
+) -> (Shared<Control>, Shared<Stats>) {
     let (controls, runs) = (Rc::new(RefCell::new(Vec::new())), Rc::new(RefCell::new(Vec::new())));
     for (rank, host) in cluster.hosts.iter().enumerate() {
         let (config, controls, runs) = (cluster.config.clone(), controls.clone(), runs.clone());
         host.boot(move |host| {
             let source = Generator::new(8, 0, 0).events_per_second(200_000);
-            let sink = Slow(micros(10 * rank as u64), Time::ZERO);
+            let sink = Slow(time_per_rank * rank as u32, Time::ZERO);
             let mut node =
                 Node::new(host.open(), &config, rank, source, sink).unwrap().keep_links();
             controls.borrow_mut().push(node.control());
@@ -309,7 +312,7 @@ fn a_thousand_runs_on_the_same_links_lose_nothing() {
         let cluster = Cluster::new(1, profile, 5)
             .with(|config| config.liveness(millis(100)).deadline(millis(100)));
         let cluster = if sources > 0 { cluster.with_sources(sources) } else { cluster };
-        let (controls, runs) = start_keeping(&cluster);
+        let (controls, runs) = start_keeping(&cluster, micros(10));
         cluster.simulation.run_for(millis(1));
         let mut built = 0;
         for number in 1..=1000 {
@@ -340,7 +343,7 @@ fn a_thousand_runs_on_the_same_links_lose_nothing() {
 fn later_runs_go_on_without_a_dead_node_and_take_it_in_when_it_restarts() {
     let cluster = Cluster::new(1, "sim", 5).with_sources(3);
     cluster.simulation.inject(Fault::new(FaultKind::Crash, "n1").at(millis(5)).lasting(millis(20)));
-    let (controls, runs) = start_keeping(&cluster);
+    let (controls, runs) = start_keeping(&cluster, micros(10));
     let control = controls.borrow()[0].clone();
     for number in [10, 20, 30, 40] {
         control.start_run(number);

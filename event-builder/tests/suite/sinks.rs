@@ -140,7 +140,7 @@ fn a_node_that_still_drains_follows_a_close() {
         let cluster = Cluster::new(1, "sim", nodes)
             .with_sources(sources)
             .with(|config| config.events(100).liveness(millis(4000)).deadline(millis(4000)));
-        let (controls, runs) = start_keeping(&cluster);
+        let (controls, runs) = start_keeping(&cluster, micros(300));
         let source = controls.borrow()[0].clone();
         source.start_run(1);
         while runs.borrow().iter().all(|life| life.rank != Some(0)) {
@@ -148,7 +148,7 @@ fn a_node_that_still_drains_follows_a_close() {
         }
         assert!(runs.borrow().len() < nodes, "no builder is still draining");
         source.close();
-        cluster.simulation.run_for(millis(5));
+        cluster.simulation.run_for(millis(20));
         assert!(controls.borrow().iter().all(|control| control.phase() == Phase::Closed));
     }
 }
