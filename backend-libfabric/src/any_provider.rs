@@ -12,7 +12,7 @@ use evfab_api::{
 };
 
 use crate::connected::{Connected, MultiDevice};
-use crate::connectionless::Connectionless;
+use crate::connectionless::{self, Connectionless};
 use crate::ffi::Info;
 use crate::os::{is_local, source_towards};
 use crate::{Library, Options};
@@ -32,7 +32,7 @@ impl LibfabricProvider {
     pub(crate) fn open(library: Library, options: &Options) -> Result<Self, SetupError> {
         let open = |offers: Vec<Info>| {
             Ok(Self(if offers[0].is_connectionless() {
-                Endpoints::Connectionless(Connectionless::open(library, offers, options)?)
+                Endpoints::Connectionless(connectionless::open(library, offers, options)?)
             } else {
                 match <[_; 1]>::try_from(Connected::open_each(library, offers, options)?) {
                     Ok([only]) => Endpoints::Connected(only),
@@ -110,6 +110,7 @@ unsafe impl Provider for LibfabricProvider {
         fn dialect(&self) -> Dialect;
         fn quirks(&self) -> Quirks;
         fn was_used(&self) -> bool;
+        fn bytes_copied(&self) -> u64;
         fn sleeper(&self) -> Rc<dyn Sleeper>;
     }
 

@@ -22,6 +22,7 @@ pub struct Options {
     pub(crate) transport: TransportOptions,
     pub(crate) busy_poll: bool,
     pub(crate) traffic_class: Option<TrafficClass>,
+    pub(crate) zero_copy_above: Option<usize>,
     receiver_not_ready_delay: Option<Duration>,
 }
 
@@ -91,6 +92,16 @@ impl Options {
     #[must_use]
     pub fn receiver_not_ready_delay(self, delay: Duration) -> Self {
         Self { receiver_not_ready_delay: Some(delay), ..self }
+    }
+
+    /// On a connectionless fabric, sends messages of more than `bytes` without a copy, in place of
+    /// the provider's default size. `usize::MAX` copies all of them.
+    /// The two ends need not agree.
+    ///
+    /// Connected endpoints never copy, and providers with no zero-copy path always do.
+    #[must_use]
+    pub fn zero_copy_above(self, bytes: usize) -> Self {
+        Self { zero_copy_above: Some(bytes), ..self }
     }
 
     /// Sets queue depths and other sizes.

@@ -117,7 +117,8 @@ impl Node {
     }
 
     /// Limits the bytes that each of its transports can pin, as `ulimit -l` does. There is no
-    /// limit by default, and `sim:tcp` pins nothing.
+    /// limit by default, and `sim:tcp` pins nothing. `sim:rdm` copies the large messages of
+    /// regions that it cannot pin.
     pub fn set_memlock(&self, bytes: u64) {
         self.runtime.world.borrow_mut().hosts[self.host].memlock = bytes;
     }
@@ -125,9 +126,16 @@ impl Node {
     /// Sets the most payload that its interface takes in one packet. The default is 4,096 bytes.
     ///
     /// As on RoCE, a channel uses the MTU of the node that connected. If its peer's is smaller,
-    /// every longer message is lost. `sim:tcp` agrees on the smaller one, as TCP does.
+    /// every longer message is lost. `sim:tcp` agrees on the smaller one, as TCP does. On
+    /// `sim:rdm` it is the size of the frames that transports opened later send, from 256 bytes up.
     pub fn set_mtu(&self, bytes: usize) {
         self.runtime.world.borrow_mut().hosts[self.host].mtu = bytes;
+    }
+
+    /// Sets how many peers an endpoint of `sim:rdm` can have in its life, after which its transport
+    /// opens another. It is at least 1, and 256 by default, as on shm. Call it before opening.
+    pub fn set_peer_limit(&self, peers: usize) {
+        self.runtime.world.borrow_mut().hosts[self.host].peer_limit = peers.max(1);
     }
 
     /// Takes the IP address off its interface. Its processes run on and are not told, but nothing

@@ -22,11 +22,16 @@ pub enum Profile {
     Verbs,
     /// `sim:tcp`: the tcp provider of libfabric 1.17.
     Tcp,
+    /// `sim:rdm`: evfab's connectionless protocol, over a fabric as harsh as efa, cxi, shm and rxm
+    /// together.
+    Rdm,
 }
 
 impl Profile {
     /// Every profile.
-    pub const ALL: &[Self] = &[Self::Strict, Self::Verbs, Self::Tcp];
+    pub const ALL: &[Self] = &[Self::Strict, Self::Verbs, Self::Tcp, Self::Rdm];
+    /// Those with connected endpoints.
+    pub const CONNECTED: &[Self] = &[Self::Strict, Self::Verbs, Self::Tcp];
 
     /// The name as the command line spells it.
     pub const fn name(self) -> &'static str {
@@ -34,18 +39,23 @@ impl Profile {
             Self::Strict => "sim",
             Self::Verbs => "sim:verbs",
             Self::Tcp => "sim:tcp",
+            Self::Rdm => "sim:rdm",
         }
+    }
+
+    pub(crate) fn is_connectionless(self) -> bool {
+        self == Self::Rdm
     }
 
     /// Queue pairs: a send completes on receipt, a notification uses a receive, memory is pinned,
     /// and a disconnect overtakes messages that wait. Otherwise there are socket buffers.
     pub(crate) fn has_queue_pairs(self) -> bool {
-        self != Self::Tcp
+        matches!(self, Self::Strict | Self::Verbs)
     }
 
     /// One byte stream that is read only inside the application's calls.
     pub(crate) fn reads_a_stream(self) -> bool {
-        self != Self::Verbs
+        matches!(self, Self::Strict | Self::Tcp)
     }
 
     /// A receiver goes on after a message that was too long, as sockets and tcp from 1.22 do.
@@ -66,7 +76,11 @@ impl Profile {
     }
 
     pub(crate) fn dialect(self) -> Dialect {
-        if self.has_queue_pairs() { Dialect::Verbs } else { Dialect::Tcp }
+        match self {
+            Self::Strict | Self::Verbs => Dialect::Verbs,
+            Self::Tcp => Dialect::Tcp,
+            Self::Rdm => Dialect::Connectionless,
+        }
     }
 
     pub(crate) fn quirks(self) -> Quirks {
@@ -82,7 +96,11 @@ impl Profile {
     }
 
     pub(crate) fn inject_size(self) -> usize {
-        if self == Self::Verbs { 256 } else { 128 }
+        match self {
+            Self::Strict | Self::Tcp => 128,
+            Self::Verbs => 256,
+            Self::Rdm => 0,
+        }
     }
 
     /// How long a sender retransmits to a silent peer.

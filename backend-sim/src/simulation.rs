@@ -85,6 +85,11 @@ impl Simulation {
         self.world().network = network;
     }
 
+    /// Makes `sim:rdm` do the worst that it may, and recover within a short run.
+    pub(crate) fn make_harsh(&self) {
+        self.world().rdm.is_harsh = true;
+    }
+
     /// Reports a livelock if virtual time passes `limit`. There is none by default.
     pub fn set_time_limit(&self, limit: Duration) {
         self.runtime().time_limit.set(Time::ZERO + limit);

@@ -20,7 +20,7 @@ const MAX_LISTED: usize = 100;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// A..B (without B), A..=B, or one seed. They take the profiles in turn, unless --backend names one
+    /// A..B (without B), A..=B, or one seed. They take sim, sim:verbs and sim:tcp in turn, unless --backend names one
     #[arg(long, value_name = "A..B", default_value = "0..1000", value_parser = parse_seeds)]
     seeds: Range<u64>,
     /// Replay this plan, in place of seeds
@@ -77,7 +77,7 @@ fn campaign(args: &Args, backend: &BackendArgs, plan: Option<&Plan>) -> Result<C
         )),
         (Some(Backend::Sim(profile)), _) => Ok(campaign.profile(*profile)),
         (Some(Backend::Fabric(name)), _) => Err(Failure::usage(format_args!(
-            "torture runs in the simulator, not on {name}: use --backend sim, sim:verbs or sim:tcp"
+            "torture runs in the simulator, not on {name}: use --backend sim, sim:verbs, sim:tcp or sim:rdm"
         ))),
     }
 }

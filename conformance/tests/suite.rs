@@ -33,7 +33,7 @@ fn check(name: &str, backend: &'static str) {
 macro_rules! tests {
     ($($name:ident)*) => {$(
         #[rstest]
-        fn $name(#[values("sim", "sim:verbs", "sim:tcp", "tcp", "sockets")] backend: &'static str) {
+        fn $name(#[values("sim", "sim:verbs", "sim:tcp", "sim:rdm", "tcp", "sockets")] backend: &'static str) {
             check(stringify!($name), backend);
         }
     )*};

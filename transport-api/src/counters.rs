@@ -64,4 +64,7 @@ pub struct TransportCounters {
     pub sleeps: u64,
     /// Those sleeps that were cut short by a timer, as the provider could not be trusted to wake.
     pub back_offs: u64,
+    /// Bytes of messages, reads and writes that evfab copied into or out of the frames of a
+    /// connectionless fabric. Large messages add nothing, and on other fabrics nothing does.
+    pub bytes_copied: u64,
 }

@@ -86,6 +86,9 @@ calls! {
     fn fi_recv(ep: fid_ep, start: *mut c_void, len: usize, desc: *mut c_void, from: fi_addr_t, context: Context)
         -> isize = msg.recv;
     fn fi_recvmsg(ep: fid_ep, message: *const fi_msg, flags: u64) -> isize = msg.recvmsg;
+    fn fi_tsendmsg(ep: fid_ep, message: *const fi_msg_tagged, flags: u64) -> isize = tagged.sendmsg;
+    fn fi_trecvmsg(ep: fid_ep, message: *const fi_msg_tagged, flags: u64) -> isize = tagged.recvmsg;
+    fn fi_cancel(ep: fid_ep as fid, context: Context) -> isize = ops.cancel;
     fn fi_writemsg(ep: fid_ep, message: *const fi_msg_rma, flags: u64) -> isize = rma.writemsg;
     fn fi_readmsg(ep: fid_ep, message: *const fi_msg_rma, flags: u64) -> isize = rma.readmsg;
 }

@@ -22,6 +22,8 @@ pub(crate) struct Query<'a> {
     pub(crate) provider: &'a str,
     /// `FI_EP_RDM` in place of `FI_EP_MSG`.
     pub(crate) connectionless: bool,
+    /// With `connectionless`: `FI_TAGGED` in place of `FI_MSG`.
+    pub(crate) tagged: bool,
     pub(crate) domain: Option<&'a str>,
     pub(crate) source: Option<SocketAddr>,
     pub(crate) destination: Option<SocketAddr>,
@@ -110,7 +112,8 @@ impl Api {
             (*domain_attr).data_progress = FI_PROGRESS_MANUAL;
             if query.connectionless {
                 (*hints.ep_attr).type_ = FI_EP_RDM;
-                hints.caps = FI_MSG | if known.rdm.remote_only { FI_REMOTE_COMM } else { 0 };
+                hints.caps = if query.tagged { FI_TAGGED } else { FI_MSG }
+                    | if known.rdm.remote_only { FI_REMOTE_COMM } else { 0 };
                 hints.mode = FI_CONTEXT | FI_CONTEXT2 | more_modes;
                 (*domain_attr).resource_mgmt = FI_RM_ENABLED;
                 (*domain_attr).mr_mode = (MR_MODES | FI_MR_ENDPOINT) as _;

@@ -15,6 +15,7 @@ mod listener;
 mod object;
 mod rdm_buffers;
 mod rdm_endpoint;
+mod rdm_tagged;
 mod verbs_device;
 
 pub(crate) use api::{Api, Query};
@@ -24,8 +25,9 @@ pub(crate) use event_queue::{EventQueue, RawEvent};
 pub(crate) use info::{Info, socket_addr};
 pub(crate) use listener::{PassiveEndpoint, RawRequest};
 pub(crate) use object::ObjectId;
-pub(crate) use rdm_buffers::{Arrival, Frames, Posted};
-pub(crate) use rdm_endpoint::{Destination, MAX_NAME, RdmEndpoint};
+pub(crate) use rdm_buffers::Frames;
+pub(crate) use rdm_endpoint::RdmEndpoint;
+pub(crate) use rdm_tagged::TaggedQueues;
 pub(crate) use verbs_device::{VerbsDevice, loaded_function};
 
 use evfab_api::provider::errno;

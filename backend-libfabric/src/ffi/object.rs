@@ -85,12 +85,16 @@ impl<T> Object<T> {
     }
 
     fn try_close(&mut self) -> Result<(), RawError> {
+        // SAFETY: the object is open.
+        let class = unsafe { (*self.fid()).fclass };
+        // rxm frees part of a domain before it finds that busy, and would free it again.
+        let most = if class == FI_CLASS_DOMAIN as usize { 1 } else { CLOSE_ATTEMPTS };
         let mut attempts = 0;
         loop {
             attempts += 1;
             // SAFETY: the object is open, and after a success it is not used again.
             match guarded(Call::Close, || unsafe { fi_close(self.fid()) }) {
-                Err(raw) if raw.err == errno::EBUSY && attempts < CLOSE_ATTEMPTS => {}
+                Err(raw) if raw.err == errno::EBUSY && attempts < most => {}
                 outcome => return outcome,
             }
         }

@@ -1,19 +1,18 @@
 //! The buffers of a connectionless endpoint, and the calls of its data path.
 //!
-//! A buffer cannot be taken back from an endpoint that many channels share. So the provider sees
+//! A buffer cannot be taken back from an endpoint that many channels share. So this one sees
 //! only these frames, which stay until the endpoint has closed, and never the user's memory.
 
 use std::ffi::CStr;
 use std::ptr;
 use std::sync::Arc;
 
+use evfab_api::provider::connectionless::{Arrival, Sender};
 use evfab_api::provider::errno;
 use evfab_api::{Call, Memory, RawError};
 use libfabric_sys::*;
 
-use super::{
-    Completions, Context, Destination, Domain, Fabric, Info, RawCompletion, RdmEndpoint, check,
-};
+use super::{Completions, Context, Domain, Fabric, Info, RawCompletion, RdmEndpoint, check};
 
 /// Each frame has the provider's context, then its prefix, then the bytes that travel.
 const CONTEXT: usize = size_of::<fi_context2>();
@@ -23,25 +22,12 @@ const GROUP: usize = 32;
 const RECEIVES: usize = 127;
 const FRAMES: usize = 1 + RECEIVES + 1024;
 
-/// An entry of the completion queue.
-pub(crate) enum Arrival<'a, T> {
-    Received(&'a [u8]),
-    /// A send that was [`Posted::InFlight`] has ended.
-    Sent(T, Result<(), RawError>),
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Posted {
-    Injected,
-    InFlight,
-}
-
 /// Who has a frame.
 #[derive(Clone, Copy)]
-enum Use<T> {
+enum Use {
     Idle,
     Receiving,
-    Sending(T),
+    Sending(Sender),
 }
 
 /// Where frames lie in the endpoint's memory.
@@ -77,20 +63,19 @@ impl Layout {
     }
 }
 
-/// `T` is what comes back with the end of a send.
-pub(crate) struct Frames<T> {
+pub(crate) struct Frames {
     endpoint: Arc<RdmEndpoint>,
     layout: Layout,
     inject_size: usize,
     /// Of the frames that were made ready.
-    uses: Vec<Use<T>>,
+    uses: Vec<Use>,
     /// Of each group of them.
     descriptors: Vec<usize>,
     unposted: Vec<usize>,
     free: Vec<usize>,
 }
 
-impl<T: Copy> Frames<T> {
+impl Frames {
     /// Opens an endpoint for frames of up to `size` bytes, in a domain of its own.
     pub(crate) fn open(
         offer: Info,
@@ -136,7 +121,8 @@ impl<T: Copy> Frames<T> {
         if first == FRAMES {
             return Err(RawError::of_call(Call::Send, errno::EAGAIN));
         }
-        self.descriptors.push(self.endpoint.prepare(first * stride..(first + GROUP) * stride)?);
+        let range = first * stride..(first + GROUP) * stride;
+        self.descriptors.push(self.endpoint.prepare(first / GROUP, range)?);
         self.uses.resize(first + GROUP, Use::Idle);
         self.free.extend((first..first + GROUP).filter(|frame| *frame > RECEIVES));
         Ok(())
@@ -156,11 +142,11 @@ impl<T: Copy> Frames<T> {
     #[inline(always)]
     pub(crate) fn send(
         &mut self,
-        to: &Destination,
+        to: fi_addr_t,
         len: usize,
-        owner: T,
+        owner: Sender,
         fill: impl FnOnce(&mut [u8]),
-    ) -> Result<Posted, RawError> {
+    ) -> Result<(), RawError> {
         assert!(len <= self.layout.size);
         if !self.is_injected(len) {
             let frame = self.take_free()?;
@@ -173,8 +159,8 @@ impl<T: Copy> Frames<T> {
         let len = self.layout.prefix + len;
         // SAFETY: the endpoint is open, and the provider reads the frame only during the call.
         let returned =
-            unsafe { fi_inject(self.endpoint.as_ptr(), self.layout.buffer(0).cast(), len, to.0) };
-        check(Call::Send, returned).map(|()| Posted::Injected)
+            unsafe { fi_inject(self.endpoint.as_ptr(), self.layout.buffer(0).cast(), len, to) };
+        check(Call::Send, returned)
     }
 
     fn take_free(&mut self) -> Result<usize, RawError> {
@@ -189,26 +175,19 @@ impl<T: Copy> Frames<T> {
     fn post_send(
         &mut self,
         frame: usize,
-        to: &Destination,
+        to: fi_addr_t,
         len: usize,
-        owner: T,
-    ) -> Result<Posted, RawError> {
+        owner: Sender,
+    ) -> Result<(), RawError> {
         let (buffer, context) = (self.layout.buffer(frame), self.layout.context(frame).raw());
         // SAFETY: the endpoint is open. The frame and its context are left to the provider until
         // its completion is read.
         let returned = unsafe {
-            fi_send(
-                self.endpoint.as_ptr(),
-                buffer.cast(),
-                len,
-                self.descriptor(frame),
-                to.0,
-                context,
-            )
+            fi_send(self.endpoint.as_ptr(), buffer.cast(), len, self.descriptor(frame), to, context)
         };
         check(Call::Send, returned).inspect_err(|_| self.free.push(frame))?;
         self.uses[frame] = Use::Sending(owner);
-        Ok(Posted::InFlight)
+        Ok(())
     }
 
     /// Gives the provider the frames that were read. Those that it has no room for wait.
@@ -239,7 +218,7 @@ impl<T: Copy> Frames<T> {
 
     /// Makes progress and reads the queue once. Returns whether it had anything.
     #[inline(always)]
-    pub(crate) fn read(&mut self, mut take: impl FnMut(Arrival<'_, T>)) -> Result<bool, RawError> {
+    pub(crate) fn read(&mut self, mut take: impl FnMut(Arrival<'_>)) -> Result<bool, RawError> {
         // Only now, so that an answer to the last message did not wait for it.
         if !self.unposted.is_empty() {
             self.post_receives()?;
@@ -265,9 +244,9 @@ impl<T: Copy> Frames<T> {
                     }
                     Use::Receiving => {
                         unposted.push(frame);
-                        // What fits the prefix is the provider's own. A failure names no sender.
-                        let len =
-                            outcome.unwrap_or(0).saturating_sub(layout.prefix).min(layout.size);
+                        let Ok(len) = outcome else { return take(Arrival::Lost) };
+                        // What fits the prefix is the provider's own.
+                        let len = len.saturating_sub(layout.prefix).min(layout.size);
                         // SAFETY: the provider has given the frame back, and `len` is within it.
                         take(Arrival::Received(unsafe { &*layout.contents(frame, len) }));
                     }

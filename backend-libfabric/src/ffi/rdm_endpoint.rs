@@ -1,11 +1,13 @@
 //! A connectionless endpoint, with its address vector and the memory that it works on.
 
+use std::collections::HashMap;
 use std::ffi::CStr;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::ptr;
 use std::sync::{Arc, Mutex};
 
+use evfab_api::provider::connectionless::MAX_NAME;
 use evfab_api::provider::{Segment, errno};
 use evfab_api::{Access, Call, Memory, RawError};
 use libfabric_sys::*;
@@ -14,12 +16,6 @@ use super::object::Object;
 use super::{Completions, EventQueue, Info, MemoryRegion, RawEvent, guarded};
 use crate::process;
 use crate::sync::lock;
-
-/// Bytes in an endpoint's name. No provider's is longer.
-pub(crate) const MAX_NAME: usize = 256;
-
-/// An entry of one endpoint's address vector.
-pub(crate) struct Destination(pub(super) fi_addr_t);
 
 pub(crate) struct RdmEndpoint {
     endpoint: ManuallyDrop<Object<fid_ep>>,
@@ -30,7 +26,8 @@ pub(crate) struct RdmEndpoint {
 }
 
 struct Parts {
-    regions: Mutex<Vec<MemoryRegion>>,
+    /// By the numbers that the owner gave them.
+    regions: Mutex<HashMap<usize, MemoryRegion>>,
     addresses: Object<fid_av>,
     /// Without one, efa aborts the process on an error that belongs to no operation.
     events: Option<EventQueue>,
@@ -121,7 +118,7 @@ impl RdmEndpoint {
         Ok(name)
     }
 
-    pub(crate) fn insert(&self, name: &[u8]) -> Result<Destination, RawError> {
+    pub(crate) fn insert(&self, name: &[u8]) -> Result<fi_addr_t, RawError> {
         // tcp and rxm take an address's length from its family, and keep that for all later ones.
         if self.info().uses_ip() && name.get(..2) != self.name()?.get(..2) {
             return Err(RawError::of_call(Call::AvInsert, errno::EAFNOSUPPORT));
@@ -140,31 +137,45 @@ impl RdmEndpoint {
         if inserted != 1 || address == FI_ADDR_UNSPEC {
             return Err(RawError::of_call(Call::AvInsert, errno::EADDRNOTAVAIL));
         }
-        Ok(Destination(address))
+        Ok(address)
     }
 
     /// No send to it may be in flight.
-    pub(crate) fn remove(&self, mut destination: Destination) -> Result<(), RawError> {
+    pub(crate) fn remove(&self, mut entry: fi_addr_t) -> Result<(), RawError> {
         // SAFETY: the vector is open, and the entry is used up here.
         guarded(Call::AvRemove, || unsafe {
-            fi_av_remove(self.parts.addresses.as_ptr(), &mut destination.0, 1, 0)
+            fi_av_remove(self.parts.addresses.as_ptr(), &mut entry, 1, 0)
         })
     }
 
-    /// Gets part of the memory ready for sends and receives, and returns its descriptor.
-    pub(super) fn prepare(&self, range: Range<usize>) -> Result<usize, RawError> {
+    /// Gets part of its own memory ready for sends and receives, and returns the descriptor.
+    pub(super) fn prepare(&self, number: usize, range: Range<usize>) -> Result<usize, RawError> {
         assert!(range.start < range.end && range.end <= self.parts.memory.size());
+        let start = ptr::with_exposed_provenance_mut(self.base + range.start);
+        // SAFETY: the memory outlives the endpoint and its regions.
+        unsafe { self.register(number, Segment::new(start, range.len(), 0), Access::LOCAL) }
+    }
+
+    /// Gets memory ready for those of `access`'s rights that are local, and returns the descriptor.
+    ///
+    /// # Safety
+    ///
+    /// The memory stays mapped until `deregister`, or until the endpoint has closed.
+    pub(crate) unsafe fn register(
+        &self,
+        number: usize,
+        memory: Segment,
+        access: Access,
+    ) -> Result<usize, RawError> {
         let domain = &self.parts.completions.domain;
-        if !self.info().needs_local_regions() && !self.info().known().rdm.registers_frames {
+        if !self.info().needs_local_regions() && !self.info().known().rdm.registers_buffers {
             return Ok(0);
         }
-        let mut regions = lock(&self.parts.regions);
-        let start = ptr::with_exposed_provenance_mut(self.base + range.start);
-        let (memory, key) = (Segment::new(start, range.len(), 0), regions.len() as u64 + 1);
-        // SAFETY: the memory outlives the region, which has no remote right. A region that is bound
-        // to the endpoint closes before it.
+        // SAFETY: the caller vouches for the memory, which gets no remote right. A region that is
+        // bound to the endpoint closes before it.
         let region = unsafe {
-            let region = MemoryRegion::register(domain, memory, Access::LOCAL, key)?;
+            let key = number as u64 + 1;
+            let region = MemoryRegion::register(domain, memory, access & Access::LOCAL, key)?;
             if domain.fabric.info.binds_regions() {
                 region.object.bind(&*self.endpoint, 0)?;
                 region.object.enable()?;
@@ -172,22 +183,41 @@ impl RdmEndpoint {
             region
         };
         let descriptor = region.descriptor();
-        regions.push(region);
+        lock(&self.parts.regions).insert(number, region);
         Ok(descriptor)
+    }
+
+    pub(crate) fn deregister(&self, number: usize) -> Result<(), RawError> {
+        lock(&self.parts.regions).remove(&number).map_or(Ok(()), MemoryRegion::close)
+    }
+
+    /// On an error, the provider may go on with its operations.
+    pub(super) fn close(self) -> Result<(), RawError> {
+        // SAFETY: it is not dropped.
+        unsafe { ManuallyDrop::new(self).close_in_place() }
+    }
+
+    /// # Safety
+    ///
+    /// `self` is neither used nor dropped afterwards.
+    unsafe fn close_in_place(&mut self) -> Result<(), RawError> {
+        if self.info().binds_regions() {
+            lock(&self.parts.regions).clear();
+        }
+        // SAFETY: the caller's promise.
+        unsafe {
+            ManuallyDrop::take(&mut self.endpoint).close()?;
+            ManuallyDrop::drop(&mut self.parts);
+        }
+        Ok(())
     }
 }
 
 impl Drop for RdmEndpoint {
     fn drop(&mut self) {
-        if self.info().binds_regions() {
-            lock(&self.parts.regions).clear();
-        }
-        // SAFETY: neither field is used again.
-        unsafe {
-            match ManuallyDrop::take(&mut self.endpoint).close() {
-                Ok(()) => ManuallyDrop::drop(&mut self.parts),
-                Err(raw) => tracing::warn!(%raw, "cannot close an endpoint; leaking its frames"),
-            }
+        // SAFETY: this is its end.
+        if let Err(raw) = unsafe { self.close_in_place() } {
+            tracing::warn!(%raw, "cannot close an endpoint; leaking its memory");
         }
     }
 }

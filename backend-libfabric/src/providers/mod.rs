@@ -74,8 +74,10 @@ pub(crate) struct Rdm {
     pub(crate) wakes: bool,
     /// Whether the provider needs more entries than we have frames, and so picks the queue's size.
     pub(crate) sizes_own_queue: bool,
-    /// Whether frames are registered although it does not demand that.
-    pub(crate) registers_frames: bool,
+    /// Messages of more bytes are not copied. `None` if its tagged messages must not be used.
+    pub(crate) zero_copy_above: Option<usize>,
+    /// Whether buffers are registered although it does not demand that.
+    pub(crate) registers_buffers: bool,
     /// The peers that an endpoint can have in its life.
     pub(crate) peers: Option<usize>,
     /// Whether an address must stay in the address vector until its endpoint closes.
@@ -119,6 +121,8 @@ pub(crate) enum When {
     /// As an endpoint opens through rxm, if the device has shared receive queues and the user has
     /// not set it.
     ForRxm,
+    /// As an endpoint for tagged messages opens through rxm. Both ends must agree on it.
+    ForTaggedRxm,
 }
 
 /// Something that is weak in a provider, and that evfab cannot hide.

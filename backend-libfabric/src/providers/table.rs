@@ -12,13 +12,17 @@ const RDM: Rdm = Rdm {
     packet_size: None,
     wakes: true,
     sizes_own_queue: false,
-    registers_frames: false,
+    zero_copy_above: None,
+    registers_buffers: false,
     peers: None,
     keeps_addresses: false,
     needs_event_queue: false,
     remote_only: false,
     trusts_datagrams: false,
 };
+
+/// Where nothing could be measured, zero copy begins at this size.
+const TWO_FRAMES: Option<usize> = Some(2 * RDM.frame_size);
 
 const DEFAULTS: KnownProvider = KnownProvider {
     name: "",
@@ -58,8 +62,14 @@ pub(super) static TABLE: [KnownProvider; 11] = [
     KnownProvider {
         name: "cxi",
         fabric: "HPE Slingshot",
-        // It would otherwise map and unmap each frame wherever the registration cache is off.
-        rdm: Rdm { wakes: false, sizes_own_queue: true, registers_frames: true, ..RDM },
+        // It would otherwise map and unmap each buffer wherever the registration cache is off.
+        rdm: Rdm {
+            wakes: false,
+            sizes_own_queue: true,
+            registers_buffers: true,
+            zero_copy_above: TWO_FRAMES,
+            ..RDM
+        },
         marking: Marking::Labels(&[
             TrafficClass::BestEffort,
             TrafficClass::LowLatency,
@@ -79,6 +89,7 @@ pub(super) static TABLE: [KnownProvider; 11] = [
         api: (1, 18),
         rdm: Rdm {
             packet_size: Some(8 << 10),
+            zero_copy_above: Some(16 << 10),
             // Its descriptor says nothing of packets that wait to be sent again.
             wakes: false,
             // It numbers each peer's messages, and starts anew for an address that is inserted
@@ -102,6 +113,7 @@ pub(super) static TABLE: [KnownProvider; 11] = [
         fabric: "InfiniBand, RoCE, iWARP",
         family: Some(Family::Verbs),
         addressing: Addressing::DeviceIp,
+        rdm: Rdm { zero_copy_above: TWO_FRAMES, ..RDM },
         marking: Marking::Dscp,
         adapters: &[
             AdapterKind::InfiniBandOrRoce,
@@ -159,8 +171,15 @@ pub(super) static TABLE: [KnownProvider; 11] = [
         fabric: "Any IP network",
         family: Some(Family::Tcp),
         addressing: Addressing::HostIp,
-        rdm: Rdm { frame_size: 64 << 10, ..RDM },
+        rdm: Rdm { frame_size: 64 << 10, zero_copy_above: Some(32 << 10), ..RDM },
         marking: Marking::Dscp,
+        // Every message has its receive, so rxm's rendezvous would only cost time. It would also
+        // leave a key to the buffer behind if the endpoint closes.
+        variables: &[Variable {
+            name: "FI_OFI_RXM_EAGER_LIMIT",
+            value: "1073741824",
+            when: When::ForTaggedRxm,
+        }],
         weaknesses: &[
             Weakness {
                 versions: FIRST..(1, 17),
@@ -208,7 +227,13 @@ pub(super) static TABLE: [KnownProvider; 11] = [
         fabric: "Shared memory on one host",
         addressing: Addressing::SharedMemory,
         // 256 is its limit at one time, and 2.6 crashes on a slot that is used twice.
-        rdm: Rdm { frame_size: 4 << 10, wakes: false, peers: Some(256), ..RDM },
+        rdm: Rdm {
+            frame_size: 4 << 10,
+            wakes: false,
+            peers: Some(256),
+            zero_copy_above: Some(8 << 10),
+            ..RDM
+        },
         marking: Marking::Needless,
         weaknesses: &[NAPS],
         ..DEFAULTS

@@ -37,7 +37,7 @@ pub struct Campaign {
 impl Campaign {
     /// These seeds, on each profile in turn, without faults, for up to 10 virtual minutes each.
     pub fn new(seeds: Range<u64>) -> Self {
-        let (profiles, time_limit) = (Profile::ALL.to_vec(), Duration::from_secs(600));
+        let (profiles, time_limit) = (Profile::CONNECTED.to_vec(), Duration::from_secs(600));
         Self { seeds, profiles, chaos: None, time_limit, timeline: None }
     }
 

@@ -109,7 +109,7 @@ impl Actor {
             transport,
         };
         actor.wake_at(actor.transport.now());
-        Phase::AFTER_FAULTS.into_iter().for_each(|phase| actor.wake_at(phase.start()));
+        Phase::AFTER_FAULTS.into_iter().for_each(|phase| actor.wake_at(phase.start(setup.profile)));
         actor
     }
 
@@ -134,7 +134,7 @@ impl Actor {
             let listening = self.transport.listen(&self.node.address(PORT), 0);
             self.acceptor = Some(listening.expect("the port is free"));
         }
-        match Phase::AFTER_FAULTS.into_iter().find(|phase| phase.start() == due) {
+        match Phase::AFTER_FAULTS.into_iter().find(|phase| phase.start(self.setup.profile) == due) {
             Some(phase) => self.enter(model, phase),
             None if now < Time::ZERO + FAULT_PHASE => {
                 (0..self.random.random_range(1..=3)).for_each(|_| self.random_operation(model));

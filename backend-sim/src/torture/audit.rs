@@ -16,7 +16,7 @@ impl Model {
                     phase == Phase::Settle && state.connected && !state.closing && !state.aborted;
                 require!(5, may_live, "{} has had no Closed", self.name(end));
                 self.audit_open(end);
-            } else if state.born >= Phase::Recover.start() {
+            } else if state.born >= Phase::Recover.start(self.setup.profile) {
                 self.audit_recovered(end);
             }
         }
@@ -24,8 +24,11 @@ impl Model {
             self.audit_windows();
         }
         if phase == Phase::Recover {
-            let recovered =
-                self.ends.iter().filter(|end| end.born >= Phase::Recover.start()).count();
+            let recovered = self
+                .ends
+                .iter()
+                .filter(|end| end.born >= Phase::Recover.start(self.setup.profile))
+                .count();
             require!(
                 13,
                 recovered == 2 * self.setup.nodes,

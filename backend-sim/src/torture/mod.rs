@@ -30,7 +30,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use self::model::Model;
-use crate::{Chaos, Network, Plan, PlanError, Simulation};
+use crate::{Chaos, Network, Plan, PlanError, Profile, Simulation};
 
 const FAULT_PHASE: Duration = Duration::from_millis(2);
 
@@ -45,13 +45,20 @@ enum Phase {
 impl Phase {
     const AFTER_FAULTS: [Self; 3] = [Self::Settle, Self::Close, Self::Recover];
 
-    /// Settling leaves time for a queue pair to give up on a silent peer.
-    fn start(self) -> Time {
-        Time::ZERO + Duration::from_millis([0, 3, 10_000, 11_000][self as usize])
+    /// Settling leaves time for a queue pair to give up on a silent peer, and on `sim:rdm` for a
+    /// stalled tagged message, a missing frame and a keepalive, one after the other.
+    fn start(self, profile: Profile) -> Time {
+        let settled = if profile.is_connectionless() { 40_000 } else { 10_000 };
+        Time::ZERO + Duration::from_millis([0, 3, settled, settled + 1000][self as usize])
     }
 
-    fn end(self) -> Time {
-        Time::ZERO + Duration::from_millis([3, 9_999, 10_999, 12_000][self as usize])
+    fn end(self, profile: Profile) -> Time {
+        match self {
+            Self::Faults => Self::Settle.start(profile),
+            Self::Settle => Self::Close.start(profile) - Duration::from_millis(1),
+            Self::Close => Self::Recover.start(profile) - Duration::from_millis(1),
+            Self::Recover => self.start(profile) + Duration::from_secs(1),
+        }
     }
 }
 
@@ -59,6 +66,7 @@ impl Phase {
 #[derive(Clone, Copy)]
 struct Setup {
     seed: u64,
+    profile: Profile,
     nodes: usize,
     options: TransportOptions,
     /// Channels can starve each other of room in the completion queue.
@@ -68,14 +76,15 @@ struct Setup {
 }
 
 impl Setup {
-    fn draw(seed: u64, random: &mut ChaCha8Rng) -> Self {
+    fn draw(simulation: &Simulation, random: &mut ChaCha8Rng) -> Self {
         let tight = random.random_ratio(1, 4);
         let options = TransportOptions::new()
             .send_depth(random.random_range(1..=8))
             .receive_depth(random.random_range(1..=8))
             .in_flight(if tight { random.random_range(8..=24) } else { 4096 });
         let (nodes, mishap_odds) = (random.random_range(2..=4), 1 << random.random_range(2..=6u32));
-        Self { seed, nodes, options, tight, mishap_odds }
+        let (seed, profile) = (simulation.seed(), simulation.profile());
+        Self { seed, profile, nodes, options, tight, mishap_odds }
     }
 }
 
@@ -90,7 +99,7 @@ fn node_name(node: usize) -> String {
 /// If the contract is broken, with the number of its line.
 pub fn run(simulation: &Simulation) {
     let mut random = setup_random(simulation.seed());
-    let setup = Setup::draw(simulation.seed(), &mut random);
+    let setup = Setup::draw(simulation, &mut random);
     simulation.set_network(
         Network::new()
             .latency(Duration::from_micros(random.random_range(1..=20)))
@@ -102,13 +111,22 @@ pub fn run(simulation: &Simulation) {
         simulation.unleash(Chaos::new(FAULT_PHASE).intensity(random.random_range(1..=2)));
     }
     let model = Rc::new(RefCell::new(Model::new(simulation.clone(), setup)));
+    simulation.make_harsh();
+    let packet_size =
+        setup.profile.is_connectionless().then(|| 256 << random.random_range(0..3u32));
     for index in 0..setup.nodes {
         let model = model.clone();
         let node = simulation.add_node(&node_name(index));
+        if let Some(bytes) = packet_size {
+            node.set_mtu(bytes);
+            node.set_peer_limit(if random.random_ratio(1, 4) { 2 } else { 256 });
+            // Enough for one of its pools, or for all.
+            node.set_memlock(if random.random_ratio(1, 8) { 200 << 10 } else { u64::MAX });
+        }
         node.boot(move |node| actor::live(node, index, setup, model.clone()));
     }
     for phase in Phase::AFTER_FAULTS {
-        simulation.run_for(phase.end() - simulation.now());
+        simulation.run_for(phase.end(setup.profile) - simulation.now());
         model.borrow().audit(phase);
     }
 }
@@ -116,7 +134,7 @@ pub fn run(simulation: &Simulation) {
 /// Fails if the plan names a node that the run of its seed does not have.
 pub fn check_plan(plan: &Plan) -> Result<(), PlanError> {
     let simulation = Simulation::replay(plan);
-    let setup = Setup::draw(simulation.seed(), &mut setup_random(simulation.seed()));
+    let setup = Setup::draw(&simulation, &mut setup_random(simulation.seed()));
     (0..setup.nodes).for_each(|index| drop(simulation.add_node(&node_name(index))));
     simulation.check_faults()
 }

@@ -254,7 +254,7 @@ impl Model {
         use FaultKind::*;
         let End { life, peer_node, born, .. } = self.ends[end];
         let names = [life.node, peer_node].map(node_name);
-        born < Phase::Settle.start()
+        born < Phase::Settle.start(self.setup.profile)
             && self.simulation.plan().faults().iter().any(|fault| {
                 matches!(
                     fault.kind(),

@@ -103,9 +103,10 @@ impl Actor {
         self.handles[&end].channel.close(timeout);
     }
 
-    /// Often at the edge of being injected.
+    /// Often at the edge of being injected, or of filling a frame.
     fn length(&mut self) -> usize {
         let edge = self.transport.info().limits.inject_size;
+        let edge = if edge > 0 { edge } else { 240 << self.random.random_range(0..3u32) };
         match self.random.random_range(0..8) {
             0 => 0,
             1 => self.random.random_range(edge - 1..=edge + 1),

@@ -9,6 +9,7 @@ use evfab_api::Time;
 
 use super::faults::Ending;
 use super::packet::Packet;
+use super::rdm::RdmAction;
 use super::state::EndpointId;
 
 const SLOT_NANOS: u64 = 64;
@@ -24,6 +25,7 @@ pub(super) enum Action {
     GiveUp(EndpointId, Time),
     ReleaseLate(usize),
     End(Ending),
+    Rdm(Box<RdmAction>),
 }
 
 /// The actions of one slot of time, each with its nanosecond.

@@ -173,8 +173,8 @@ impl World {
 
     /// Mostly one that the host talks to. Some partitions have none, and so cut off all.
     fn draw_peer(&mut self, host: usize, kind: FaultKind) -> Option<usize> {
-        let peers: Vec<_> =
-            self.open_endpoints(host).map(|id| self.endpoints[id].peer.host()).collect();
+        let peers = self.open_endpoints(host).map(|id| self.endpoints[id].peer.host());
+        let peers: Vec<_> = peers.chain(self.sockets_on(host).map(|(_, peer)| peer)).collect();
         let random = &mut self.script.chaos_state.as_mut()?.random;
         let one = kind == FaultKind::ChannelError || random.random();
         peers.choose(random).copied().filter(|_| one)
@@ -189,6 +189,12 @@ impl World {
                 let (source, raw) = (listener.id, raw(errno::ENODEV));
                 let event = ControlEvent::Error { source, raw, data: Vec::new() };
                 return self.raise(listener.process, None, event);
+            }
+            FaultKind::ChannelError if self.profile.is_connectionless() => {
+                let fits = |(_, other): &(usize, usize)| peer.is_none_or(|peer| peer == *other);
+                let Some((socket, _)) = self.sockets_on(host).find(fits) else { return };
+                self.record(host, fault);
+                return self.break_socket(socket, raw(errno::EIO));
             }
             FaultKind::ChannelError => {
                 let fits =
@@ -207,6 +213,7 @@ impl World {
                     blocks.push(Block { from: peer, to: Some(host) });
                 }
                 self.outages.blocks.extend(&blocks);
+                self.expect_keepalives();
                 Ending::Blocks(blocks)
             }
             _ => {
@@ -226,6 +233,7 @@ impl World {
         if silent {
             self.hosts[host].power_losses += 1;
             self.forget_retransmissions(host);
+            self.expect_keepalives();
         }
         let living = self.processes.iter().filter(|(_, p)| p.host == host && !p.dead);
         for process in living.map(|(process, _)| process).collect::<Vec<_>>() {

@@ -40,7 +40,7 @@ impl World {
         ip.is_loopback() || self.hosts[host].has_address && self.host_at(ip) == Some(host)
     }
 
-    fn free_port(&mut self, host: usize) -> Option<u16> {
+    pub(super) fn free_port(&mut self, host: usize) -> Option<u16> {
         let host = &mut self.hosts[host];
         let next = host.last_port.saturating_add(1).max(*EPHEMERAL_PORTS.start());
         let mut ports = (next..=*EPHEMERAL_PORTS.end()).chain(EPHEMERAL_PORTS);
@@ -132,6 +132,32 @@ impl World {
         false
     }
 
+    /// The host that has the target's address, if any does, and the address that it would see.
+    pub(super) fn route(
+        &self,
+        host: usize,
+        target: SocketAddr,
+    ) -> Result<(Option<usize>, IpAddr), RawError> {
+        if target.ip().is_loopback() || target.ip().is_unspecified() {
+            return Ok((Some(host), target.ip()));
+        }
+        if !self.hosts[host].has_address {
+            let raw = self.profile.raw((errno::EADDRNOTAVAIL, 0), (errno::ENETUNREACH, 0));
+            return Err(RawError::of_call(Call::Connect, raw.err));
+        }
+        Ok((self.host_at(target.ip()), self.hosts[host].ip))
+    }
+
+    /// The listener that a call from one host to another reaches.
+    pub(super) fn listener_for(
+        &self,
+        (from, to): (usize, usize),
+        target: SocketAddr,
+    ) -> Option<Listener> {
+        let listener = self.hosts[to].listeners.get(&target.port()).copied();
+        listener.filter(|listener| !listener.address.ip().is_loopback() || from == to)
+    }
+
     pub(crate) fn connect(
         &mut self,
         process: usize,
@@ -140,12 +166,7 @@ impl World {
         data: &[u8],
     ) -> Result<(), RawError> {
         let host = self.processes[process].host;
-        let is_local = target.ip().is_loopback() || target.ip().is_unspecified();
-        if !is_local && !self.hosts[host].has_address {
-            let raw = self.profile.raw((errno::EADDRNOTAVAIL, 0), (errno::ENETUNREACH, 0));
-            return Err(RawError::of_call(Call::Connect, raw.err));
-        }
-        let peer = if is_local { Some(host) } else { self.host_at(target.ip()) };
+        let (peer, ip) = self.route(host, target)?;
         let nobody = End::new(peer.unwrap_or(host), EndpointId::NONE);
         let id = self.add_endpoint(process, channel, nobody, Stage::Connecting)?;
         if !self.survives(id, FaultPoint::Connect) {
@@ -157,7 +178,6 @@ impl World {
             self.send_aside(nobody, self.endpoints[id].here, Body::Reject(raw, Vec::new()));
             return Ok(());
         }
-        let ip: IpAddr = if is_local { target.ip() } else { self.hosts[host].ip };
         let source = SocketAddr::new(ip, self.free_port(host).unwrap_or(0));
         self.send(id, Body::Request(Box::new(Connecting { target, source, data: data.to_vec() })));
         Ok(())
@@ -169,9 +189,8 @@ impl World {
     }
 
     pub(super) fn on_request(&mut self, from: End, to: End, dial: &Connecting) {
-        let listener = self.hosts[to.host()].listeners.get(&dial.target.port()).copied();
-        let reachable = |l: &Listener| !l.address.ip().is_loopback() || from.host == to.host;
-        let Some(Listener { process, id, .. }) = listener.filter(reachable) else {
+        let listener = self.listener_for((from.host(), to.host()), dial.target);
+        let Some(Listener { process, id, .. }) = listener else {
             return self.turn_away(to, from, NO_LISTENER, &[]);
         };
         let (request, peer, data) = (self.next_serial(), dial.source, dial.data.clone());

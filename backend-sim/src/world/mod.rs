@@ -14,6 +14,7 @@ mod packet;
 #[allow(unsafe_code)]
 mod posting;
 mod process_queues;
+mod rdm;
 mod regions;
 mod report;
 mod sleepers;
@@ -32,6 +33,7 @@ use slab::Slab;
 
 pub(crate) use self::faults::Order;
 pub(crate) use self::posting::Transfer;
+pub(crate) use self::rdm::{INJECT_SIZE, RdmCompletion};
 pub(crate) use self::report::listing;
 pub(crate) use self::sleepers::WakeFlag;
 
@@ -73,6 +75,7 @@ pub(crate) struct World {
     host_names: BTreeMap<String, usize>,
     pub(crate) processes: Slab<Process>,
     endpoints: Endpoints,
+    pub(crate) rdm: rdm::Rdm,
     event_queue: EventQueue,
     outages: Outages,
     pub(crate) script: Script,
@@ -103,6 +106,7 @@ impl World {
             host_names: BTreeMap::new(),
             processes: Slab::new(),
             endpoints: Endpoints::default(),
+            rdm: rdm::Rdm::default(),
             event_queue: EventQueue::default(),
             outages: Outages::default(),
             script: Script::default(),
@@ -197,6 +201,7 @@ impl World {
             Action::Resume(endpoint) => self.resume(endpoint),
             Action::GiveUp(endpoint, since) => self.give_up_if_stuck(endpoint, since),
             Action::ReleaseLate(process) => self.release_late(process, self.now),
+            Action::Rdm(action) => self.perform_rdm(*action),
             Action::End(ending) => self.end_fault(ending),
         }
     }

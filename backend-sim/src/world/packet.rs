@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use evfab_api::RawError;
 use evfab_api::provider::{OpId, RemoteAddress};
 
+use super::rdm::RdmPacket;
 use super::state::EndpointId;
 use crate::dma::{Spans, prefetch};
 
@@ -90,6 +91,8 @@ pub(super) enum Body {
     Disconnect,
     /// A socket's end that throws away what waits.
     Reset,
+    /// All that travels on `sim:rdm`, between hosts and not between endpoints.
+    Rdm(Box<RdmPacket>),
 }
 
 impl Body {
@@ -98,6 +101,7 @@ impl Body {
             Self::Message(payload, _) => payload.len(),
             Self::Write(write) => write.data.len(),
             Self::ReadData(_, bytes, _) => bytes.len(),
+            Self::Rdm(packet) => packet.payload_len(),
             _ => 0,
         }
     }
@@ -122,6 +126,7 @@ impl Body {
             Self::Refusal(..) => "refusal",
             Self::Disconnect => "disconnect",
             Self::Reset => "reset",
+            Self::Rdm(packet) => packet.name(),
         }
     }
 }

@@ -52,6 +52,12 @@ impl World {
             .endpoint_of(process, channel)
             .filter(|id| !matches!(self.endpoints[*id].stage, Stage::Connecting | Stage::Accepting))
             .ok_or(RawError::of_call(call, errno::ENOTCONN))?;
+        self.pass_post(host, call).map(|()| id)
+    }
+
+    /// Fails with `EAGAIN` while a fault keeps the host busy.
+    #[inline]
+    pub(super) fn pass_post(&mut self, host: usize, call: Call) -> Result<(), RawError> {
         if let Some(fault) = self.pass(host, FaultPoint::Post) {
             self.hosts[host].busy_posts = fault.count;
         }
@@ -59,7 +65,7 @@ impl World {
             self.hosts[host].busy_posts -= 1;
             return Err(RawError::of_call(call, errno::EAGAIN));
         }
-        Ok(id)
+        Ok(())
     }
 
     /// Whether a queue pair's send queue takes one more, or a socket's buffer `len` bytes more.

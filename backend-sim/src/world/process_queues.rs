@@ -95,7 +95,6 @@ impl World {
             return Polled::Failed(op, self.profile.flushed());
         }
         let Some(&(_, first)) = state.completions.front() else { return Polled::Empty };
-        state.empty_polls = 0;
         if let Completion::Failed(op, raw) = first {
             state.completions.pop_front();
             return Polled::Failed(op, raw);
@@ -109,10 +108,14 @@ impl World {
         Polled::Entries
     }
 
-    /// Counts an empty poll. If it is part of a busy loop in which no time passes, returns how many
+    /// Counts a poll. If it is an empty one of a busy loop in which no time passes, returns how many
     /// there were in a row.
-    pub(crate) fn count_empty_poll(&mut self, process: usize) -> Option<u32> {
+    pub(crate) fn count_poll(&mut self, process: usize, is_empty: bool) -> Option<u32> {
         let state = &mut self.processes[process];
+        if !is_empty {
+            state.empty_polls = 0;
+            return None;
+        }
         state.empty_polls = state.empty_polls.saturating_add(1);
         let frozen = std::mem::replace(&mut state.last_empty_poll, self.now) == self.now;
         let enough = if state.tries_to_sleep { BUSY_AFTER_IF_SLEEPY } else { BUSY_AFTER };
@@ -144,6 +147,9 @@ impl World {
     pub(super) fn has_news(&self, process: usize) -> bool {
         let state = &self.processes[process];
         !(state.completions.is_empty() && state.events.is_empty() && state.readable.is_empty())
+            || state.rdm_completions > 0
+            || !(state.ready_sockets.is_empty() && state.backlog.is_empty())
+            || state.alarm_rang
     }
 
     /// A socket stays readable while a message in it waits for a receive.

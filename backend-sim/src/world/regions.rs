@@ -110,6 +110,18 @@ impl World {
         }
     }
 
+    /// These addresses, if a process on the host has registered them.
+    pub(super) fn registered_on(&self, host: usize, start: usize, len: usize) -> Option<Spans> {
+        let processes = self.processes.iter().filter(|(_, process)| process.host == host);
+        processes.flat_map(|(_, process)| process.regions.values()).find_map(
+            |Region { memory, .. }| {
+                let offset = start.checked_sub(memory.start.addr())?;
+                let segment = Segment::new(memory.start.wrapping_add(offset), len, 0);
+                (offset.checked_add(len)? <= memory.len).then(|| Spans::new(&[segment]))?
+            },
+        )
+    }
+
     /// The memory that a peer names, if its key, range and right are good.
     pub(super) fn locate(
         &self,

@@ -1,6 +1,6 @@
 //! Hosts, the processes on them, and their endpoints.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::{IpAddr, SocketAddr};
 use std::ops::{Index, IndexMut};
 use std::rc::Rc;
@@ -35,6 +35,7 @@ pub(crate) struct Host {
     pub(crate) memlock: u64,
     pub(crate) inspects_mappings: bool,
     pub(crate) mtu: usize,
+    pub(crate) peer_limit: usize,
     pub(crate) has_address: bool,
 }
 
@@ -57,6 +58,7 @@ impl Host {
             memlock: u64::MAX,
             inspects_mappings: false,
             mtu: 4096,
+            peer_limit: 256,
             has_address: true,
         }
     }
@@ -105,6 +107,15 @@ pub(crate) struct Process {
     pub(super) empty_polls: u32,
     pub(super) last_empty_poll: Time,
     pub(super) tries_to_sleep: bool,
+
+    /// The rest is for `sim:rdm`. Entries in the completion queues of all its endpoints.
+    pub(super) rdm_completions: usize,
+    pub(super) sockets: BTreeSet<usize>,
+    pub(super) ready_sockets: BTreeSet<usize>,
+    /// Sockets that wait to be accepted, each with its listener.
+    pub(super) backlog: VecDeque<(HandleId, usize)>,
+    pub(super) alarm: Time,
+    pub(super) alarm_rang: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

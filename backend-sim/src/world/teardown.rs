@@ -151,6 +151,7 @@ impl World {
         for request in self.processes[process].requests.keys().copied().collect::<Vec<_>>() {
             let _ = self.reject(process, request, &[]);
         }
+        self.kill_rdm(process);
         let state = &mut self.processes[process];
         self.hosts[state.host].listeners.retain(|_, listener| listener.process != process);
         state.dead = true;

@@ -46,22 +46,28 @@ impl World {
         endpoint.last_arrival = endpoint.last_arrival.max(due);
     }
 
-    /// Sends a packet behind all earlier ones of the endpoint.
-    pub(super) fn send(&mut self, id: EndpointId, body: Body) {
-        let (from, to) = (self.endpoints[id].here, self.endpoints[id].peer);
+    /// Puts a packet on its sender's link, and returns when it would reach its receiver's port.
+    #[inline]
+    pub(super) fn leave_host(&mut self, Packet { from, to, body }: &Packet) -> Time {
         let host = &mut self.hosts[from.host()];
         let start = host.uplink_free.max(self.now);
         let end = start + self.network.time_on_link(HEADER_BYTES + body.payload_len());
         host.uplink_free = end;
         let jitter = Duration::from_nanos(self.random.random_range(0..=nanos(self.network.jitter)));
-        let due = end + self.latency(from, to) + jitter;
-        let endpoint = &mut self.endpoints[id];
-        endpoint.last_arrival = endpoint.last_arrival.max(due);
         if let Some(timeline) = &mut self.timeline {
             let name = format!("{} to {}", body.name(), self.hosts[to.host()].name);
             timeline.add(from.host(), name, start, Some(end));
         }
-        self.event_queue.add(endpoint.last_arrival, Action::ReachPort(Packet { from, to, body }));
+        end + self.latency(*from, *to) + jitter
+    }
+
+    /// Sends a packet behind all earlier ones of the endpoint.
+    pub(super) fn send(&mut self, id: EndpointId, body: Body) {
+        let packet = Packet { from: self.endpoints[id].here, to: self.endpoints[id].peer, body };
+        let due = self.leave_host(&packet);
+        let endpoint = &mut self.endpoints[id];
+        endpoint.last_arrival = endpoint.last_arrival.max(due);
+        self.event_queue.add(endpoint.last_arrival, Action::ReachPort(packet));
     }
 
     /// A free port has passed the packet on while it came in; a busy one queues it.
@@ -83,7 +89,11 @@ impl World {
     }
 
     fn is_blocked(&self, packet: &Packet) -> bool {
-        let (from, to) = (packet.from.host(), packet.to.host());
+        self.blocks(packet.from.host(), packet.to.host())
+    }
+
+    /// Whether what one host sends to another is lost now.
+    pub(super) fn blocks(&self, from: usize, to: usize) -> bool {
         let applies = |block: &Block| {
             block.from.is_none_or(|host| host == from) && block.to.is_none_or(|host| host == to)
         };
@@ -106,6 +116,7 @@ impl World {
 
     pub(crate) fn set_has_address(&mut self, host: usize, has_address: bool) {
         self.hosts[host].has_address = has_address;
+        self.expect_keepalives();
         self.retransmit();
     }
 
@@ -121,6 +132,7 @@ impl World {
         let Packet { from, to, body } = packet;
         self.witness(to.host() << 20 | from.host(), body.payload_len() as u64);
         match body {
+            Body::Rdm(packet) => self.on_rdm_packet((from.host(), to.host()), *packet),
             Body::Request(dial) => self.on_request(from, to, &dial),
             Body::Accept(data) => self.on_accept(from, to, data),
             Body::Ready => self.on_ready(to.endpoint),

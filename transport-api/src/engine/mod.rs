@@ -183,6 +183,7 @@ impl<P: Provider> Core<P> {
         (totals.channels, totals.traffic) = self.channels.totals();
         (totals.sleeps, totals.back_offs) = self.schedule.sleeps();
         (totals.regions, totals.registered_bytes) = self.regions.usage();
+        totals.bytes_copied = self.provider.bytes_copied();
         totals
     }
 

@@ -80,6 +80,7 @@ unsafe impl<P: Provider> Provider for Faulty<P> {
         fn info(&self) -> TransportInfo;
         fn dialect(&self) -> Dialect;
         fn quirks(&self) -> Quirks;
+        fn bytes_copied(&self) -> u64;
         fn sleeper(&self) -> Rc<dyn Sleeper>;
         fn coarse_now(&self) -> Time;
         fn handle_on(&self, channel: HandleId, handle: RemoteHandle) -> RemoteHandle;

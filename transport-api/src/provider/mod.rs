@@ -4,6 +4,7 @@
 //! [`Engine`] turns it into a [`Transport`](crate::Transport) that keeps the contract. The other
 //! way to plug in is to implement the public traits outright.
 
+pub mod connectionless;
 mod decode;
 mod entry;
 mod fault_handle;

@@ -79,6 +79,11 @@ pub unsafe trait Provider: 'static {
         false
     }
 
+    /// See [`TransportCounters::bytes_copied`](crate::TransportCounters::bytes_copied).
+    fn bytes_copied(&self) -> u64 {
+        0
+    }
+
     /// Registers memory.
     ///
     /// # Safety

@@ -1,17 +1,12 @@
 //! Takes frames in order, and checks all that they say.
 
-use evfab_api::Access;
-use evfab_api::provider::{Batch, Entry, OpId};
+use crate::Access;
+use crate::provider::{Batch, Entry, OpId};
 
 use super::{Flow, Halt, MAX_READS, WINDOW};
-use crate::connectionless::frame::{Header, Kind, Reach};
-use crate::connectionless::pull::{MOST_AT_ONCE, Ranges};
-use crate::connectionless::regions::Regions;
-use crate::connectionless::user_memory::Spans;
-
-/// Beside a copy of this many bytes, its system call costs next to nothing. It also keeps a call
-/// far below the 2 GiB that the kernel copies at most.
-const ENOUGH_TO_PULL: usize = 1 << 20;
+use crate::provider::connectionless::frame::{Header, Kind, Reach};
+use crate::provider::connectionless::regions::Regions;
+use crate::provider::connectionless::user_memory::Spans;
 
 /// How far `new` is ahead of `old`; 0 if a later frame has overtaken it.
 #[inline]
@@ -20,10 +15,20 @@ fn lead(new: u16, old: u16) -> u16 {
 }
 
 impl Flow {
+    /// Returns whether `pump` has something to do with it.
     #[inline]
-    pub(in crate::connectionless) fn post_receive(&mut self, op: OpId, space: Spans) {
+    pub(in crate::provider::connectionless) fn post_receive(
+        &mut self,
+        op: OpId,
+        space: Spans,
+    ) -> bool {
         self.receives.push_back((op, space));
         self.receives_posted = self.receives_posted.wrapping_add(1);
+        if self.incoming.is_active() {
+            self.has_other_work = true;
+            return true;
+        }
+        self.owes_credits()
     }
 
     #[inline(always)]
@@ -36,7 +41,7 @@ impl Flow {
     /// The usual frame in one piece: a whole message that is next in turn, and fits its receive.
     /// `None` leaves everything to `on_frame`.
     #[inline(always)]
-    pub(in crate::connectionless) fn take_whole_message(
+    pub(in crate::provider::connectionless) fn take_whole_message(
         &mut self,
         frame: &[u8],
         done: &mut Batch,
@@ -48,6 +53,7 @@ impl Flow {
             return None;
         }
         space.write_at(0, body);
+        self.copied += body.len() as u64;
         done.push(Entry::Done { op: *op, len: body.len() });
         self.receives.pop_front();
         self.consumed += 1;
@@ -56,7 +62,7 @@ impl Flow {
     }
 
     /// Takes any frame but a probe or an echo.
-    pub(in crate::connectionless) fn on_frame(
+    pub(in crate::provider::connectionless) fn on_frame(
         &mut self,
         header: Header,
         body: &[u8],
@@ -64,7 +70,10 @@ impl Flow {
         done: &mut Batch,
     ) -> Result<(), Halt> {
         self.take_counts(header, done);
-        if header.kind == Kind::Ack {
+        if header.kind == Kind::Check {
+            (self.owes_fence, self.has_other_work) = (true, true);
+        }
+        if !header.kind.is_sequenced() {
             return Ok(());
         }
         let follows_pulls = header.sequence == (self.consumed + self.pulls.len() as u64) as u16;
@@ -98,7 +107,11 @@ impl Flow {
         done: &mut Batch,
     ) -> Result<(), Halt> {
         match header.kind {
+            Kind::Message | Kind::Messages | Kind::Pull if self.incoming.is_active() => {
+                return Err(Halt::BrokenProtocol);
+            }
             Kind::Message => self.on_message(body, header.last, done)?,
+            Kind::Messages => self.on_messages(body, done)?,
             Kind::Pull => {
                 return self.gather_pull(body, done).and_then(|()| self.finish_pulls(done));
             }
@@ -106,12 +119,16 @@ impl Flow {
             Kind::Read => self.on_read(body)?,
             Kind::Data => self.on_data(body, header.last, done)?,
             Kind::Fence => self.peer_waits = true,
-            Kind::Ack | Kind::Probe | Kind::Echo => return Err(Halt::BrokenProtocol),
+            Kind::Ask | Kind::Offer | Kind::Grant | Kind::Stop | Kind::Stopped => {
+                self.on_series(header.kind, body, done).ok_or(Halt::BrokenProtocol)?;
+            }
+            Kind::Ack | Kind::Probe | Kind::Echo | Kind::Check => return Err(Halt::BrokenProtocol),
         }
         self.consumed += 1;
         Ok(())
     }
 
+    #[inline]
     fn on_message(&mut self, body: &[u8], last: bool, done: &mut Batch) -> Result<(), Halt> {
         let (op, space) = self.receives.front().ok_or(Halt::BrokenProtocol)?;
         let len = self.filled + body.len();
@@ -119,6 +136,7 @@ impl Flow {
             return Err(Halt::Truncated(*op));
         }
         space.write_at(self.filled, body);
+        self.copied += body.len() as u64;
         self.filled = if last { 0 } else { len };
         if last {
             done.push(Entry::Done { op: *op, len });
@@ -127,48 +145,25 @@ impl Flow {
         Ok(())
     }
 
-    /// Leaves the copy for later, as one system call can read several messages.
-    fn gather_pull(&mut self, body: &[u8], done: &mut Batch) -> Result<(), Halt> {
-        let halt = match (Ranges::read(body), self.receives.get(self.pulls.len()), self.filled) {
-            (Some(message), Some((_, space)), 0) if message.len() <= space.len() => {
-                // Room for all that can come, so that no later burst allocates.
-                self.pulls.reserve((WINDOW as usize).saturating_sub(self.pulls.len()));
-                self.pulls.push_back(message);
-                return Ok(());
-            }
-            (Some(_), Some((op, _)), 0) => Halt::Truncated(*op),
-            _ => Halt::BrokenProtocol,
-        };
-        self.finish_pulls(done).and(Err(halt))
+    fn on_messages(&mut self, mut body: &[u8], done: &mut Batch) -> Result<(), Halt> {
+        while let Some((len, rest)) = body.split_first_chunk().filter(|_| self.filled == 0) {
+            let (len, message) = (u16::from_le_bytes(*len), rest);
+            let message = message.split_at_checked(len.into()).ok_or(Halt::BrokenProtocol)?;
+            self.on_message(message.0, true, done)?;
+            body = message.1;
+        }
+        if body.is_empty() { Ok(()) } else { Err(Halt::BrokenProtocol) }
     }
 
-    fn finish_pulls(&mut self, done: &mut Batch) -> Result<(), Halt> {
-        while self.has_pulls() {
-            self.pull_some(done)?;
+    /// Takes a frame that is about a series of tagged messages.
+    fn on_series(&mut self, kind: Kind, body: &[u8], done: &mut Batch) -> Option<()> {
+        match kind {
+            Kind::Ask => self.incoming.on_ask(body).filter(|()| self.filled == 0)?,
+            Kind::Stop => self.incoming.stop(),
+            _ => self.outgoing.on_frame(kind, body)?,
         }
-        Ok(())
-    }
-
-    /// Reads the oldest of the gathered messages, in one system call.
-    pub(super) fn pull_some(&mut self, done: &mut Batch) -> Result<(), Halt> {
-        let source = self.source.as_ref().ok_or(Halt::BrokenProtocol)?;
-        let mut bytes = 0;
-        let fits = |message: &&Ranges| {
-            let has_room = bytes < ENOUGH_TO_PULL;
-            bytes += message.len();
-            has_room
-        };
-        let count = self.pulls.iter().take(MOST_AT_ONCE).take_while(fits).count();
-        let spaces = self.receives.iter().map(|(_, space)| space);
-        if !source.pull(self.pulls.iter().zip(spaces).take(count)) {
-            return Err(Halt::Withdrawn);
-        }
-        for (message, (op, _)) in self.pulls.drain(..count).zip(self.receives.drain(..count)) {
-            done.push(Entry::Done { op, len: message.len() });
-        }
-        self.consumed += count as u64;
-        self.peer_waits = true;
-        Ok(())
+        self.complete_tagged(done);
+        Some(())
     }
 
     fn on_write(&mut self, body: &[u8], regions: &Regions, done: &mut Batch) -> Result<(), Halt> {
@@ -178,6 +173,7 @@ impl Flow {
         let (memory, offset) =
             regions.admit(&reach, Access::REMOTE_WRITE).ok_or(Halt::Refused(self.consumed))?;
         memory.write_at(offset, data);
+        self.copied += data.len() as u64;
         if data.len() as u64 == reach.len {
             self.peer_waits = true;
             done.extend(
@@ -201,6 +197,7 @@ impl Flow {
         let read =
             self.reads.front().filter(|read| fits(&read.space)).ok_or(Halt::BrokenProtocol)?;
         read.space.write_at(self.read_filled, body);
+        self.copied += body.len() as u64;
         self.read_filled = if last { 0 } else { len };
         if last {
             done.push(Entry::Done { op: read.op, len: 0 });

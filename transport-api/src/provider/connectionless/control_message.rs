@@ -1,14 +1,18 @@
 //! What travels over a channel's TCP connection.
 //!
-//! A greeting is `evfR`, the version, the kind, the length of the body in two bytes, and the body.
-//! Numbers are little-endian, and each run of bytes has its length in two bytes before it.
+//! A message is `evfR`, the version of this layout, the kind, the length of the body in two bytes,
+//! and the body. Numbers are little-endian, and each run of bytes has its length in two bytes before
+//! it. A reader ignores what follows the fields that it knows, so later versions add theirs there.
 
 use super::frame::{Mark, read_words};
-use crate::ffi::MAX_NAME;
 
 const MAGIC: &[u8; 4] = b"evfR";
-/// Of the greetings and the frames.
-pub(super) const VERSION: u8 = 1;
+/// The version of the protocol that laid these messages out. No later one has changed that.
+const LAYOUT: u8 = 1;
+/// The highest version of the protocol. A channel uses the lower of its two ends'.
+pub(super) const VERSION: u8 = 2;
+/// Bytes in the name of an endpoint or of a fabric. No provider's is longer.
+pub const MAX_NAME: usize = 256;
 const HEAD: usize = 8;
 pub(super) const MAX_DATA: usize = 256;
 const MAX_BODY: usize = 1024;
@@ -20,12 +24,24 @@ pub(super) struct Card {
     pub(super) name: Vec<u8>,
 }
 
+/// The sender sends no more frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Bye {
+    /// Frames that it took.
+    pub(super) consumed: u64,
+    /// The frame whose RMA it found wrong.
+    pub(super) refused: Option<u64>,
+    /// Messages that it got in the latest series of tagged ones.
+    pub(super) delivered: u64,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum ControlMessage {
     /// The connector opens with what it runs on.
     Request {
         fabric: String,
         data: Vec<u8>,
+        version: u8,
     },
     /// The acceptor runs on something else.
     Mismatch {
@@ -39,6 +55,7 @@ pub(super) enum ControlMessage {
     Accept {
         card: Card,
         data: Vec<u8>,
+        version: u8,
     },
     /// The connector has the acceptor in its address vector.
     Join {
@@ -48,16 +65,12 @@ pub(super) enum ControlMessage {
     Ready {
         can_pull: bool,
     },
-    /// The sender sends no more frames. It took `consumed`, and found an RMA wrong in `refused`.
-    Bye {
-        consumed: u64,
-        refused: Option<u64>,
-    },
+    Bye(Bye),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Garbled {
-    NoGreeting,
+    NoMessage,
     OtherVersion(u8),
 }
 
@@ -95,18 +108,33 @@ impl Body<'_> {
         Some(Card { mark: Mark(self.word()?), name: self.bytes(MAX_NAME)? })
     }
 
-    fn greeting(mut self, kind: u8) -> Option<ControlMessage> {
+    /// Version 1 named none.
+    fn version(&self) -> u8 {
+        self.0.first().copied().unwrap_or(1)
+    }
+
+    fn message(mut self, kind: u8) -> Option<ControlMessage> {
         Some(match kind {
-            0 => ControlMessage::Request { fabric: self.text()?, data: self.bytes(MAX_DATA)? },
+            0 => ControlMessage::Request {
+                fabric: self.text()?,
+                data: self.bytes(MAX_DATA)?,
+                version: self.version(),
+            },
             1 => ControlMessage::Mismatch { fabric: self.text()? },
             2 => ControlMessage::Gone,
             3 => ControlMessage::Reject { data: self.bytes(MAX_DATA)? },
-            4 => ControlMessage::Accept { card: self.card()?, data: self.bytes(MAX_DATA)? },
+            4 => ControlMessage::Accept {
+                card: self.card()?,
+                data: self.bytes(MAX_DATA)?,
+                version: self.version(),
+            },
             5 => ControlMessage::Join { card: self.card()? },
             6 => ControlMessage::Ready { can_pull: self.word()? != 0 },
-            7 => {
-                ControlMessage::Bye { consumed: self.word()?, refused: self.word()?.checked_sub(1) }
-            }
+            7 => ControlMessage::Bye(Bye {
+                consumed: self.word()?,
+                refused: self.word()?.checked_sub(1),
+                delivered: self.word().unwrap_or(0),
+            }),
             _ => return None,
         })
     }
@@ -116,9 +144,10 @@ impl ControlMessage {
     pub(super) fn to_bytes(&self) -> Vec<u8> {
         let mut body = Vec::new();
         let kind = match self {
-            Self::Request { fabric, data } => {
+            Self::Request { fabric, data, version } => {
                 put_bytes(&mut body, fabric.as_bytes());
                 put_bytes(&mut body, data);
+                body.push(*version);
                 0
             }
             Self::Mismatch { fabric } => {
@@ -130,9 +159,10 @@ impl ControlMessage {
                 put_bytes(&mut body, data);
                 3
             }
-            Self::Accept { card, data } => {
+            Self::Accept { card, data, version } => {
                 put_card(&mut body, card);
                 put_bytes(&mut body, data);
+                body.push(*version);
                 4
             }
             Self::Join { card } => {
@@ -143,37 +173,38 @@ impl ControlMessage {
                 body.extend(u64::from(*can_pull).to_le_bytes());
                 6
             }
-            Self::Bye { consumed, refused } => {
+            Self::Bye(Bye { consumed, refused, delivered }) => {
                 body.extend(consumed.to_le_bytes());
                 body.extend(refused.map_or(0, |frame| frame + 1).to_le_bytes());
+                body.extend(delivered.to_le_bytes());
                 7
             }
         };
-        let mut bytes = [&MAGIC[..], &[VERSION, kind]].concat();
+        let mut bytes = [&MAGIC[..], &[LAYOUT, kind]].concat();
         put_bytes(&mut bytes, &body);
         bytes
     }
 
-    /// Takes the first greeting out of `inbox`, if all of it is there.
+    /// Takes the first message out of `inbox`, if all of it is there.
     pub(super) fn take(inbox: &mut Vec<u8>) -> Result<Option<Self>, Garbled> {
         if !MAGIC.starts_with(&inbox[..inbox.len().min(MAGIC.len())]) {
-            return Err(Garbled::NoGreeting);
+            return Err(Garbled::NoMessage);
         }
         let Some((&[.., version, kind, low, high], rest)) = inbox.split_first_chunk::<HEAD>()
         else {
             return Ok(None);
         };
         let len = usize::from(u16::from_le_bytes([low, high]));
-        if version != VERSION {
+        if version != LAYOUT {
             return Err(Garbled::OtherVersion(version));
         }
         if len > MAX_BODY {
-            return Err(Garbled::NoGreeting);
+            return Err(Garbled::NoMessage);
         }
         let Some(body) = rest.get(..len) else { return Ok(None) };
-        let greeting = Body(body).greeting(kind).ok_or(Garbled::NoGreeting)?;
+        let message = Body(body).message(kind).ok_or(Garbled::NoMessage)?;
         inbox.drain(..HEAD + len);
-        Ok(Some(greeting))
+        Ok(Some(message))
     }
 }
 
@@ -182,18 +213,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn greetings_are_read_back_however_they_are_cut() {
+    fn messages_are_read_back_however_they_are_cut() {
         let card = Card { mark: Mark(7), name: vec![1; MAX_NAME] };
         let sent = [
-            ControlMessage::Request { fabric: "shm".into(), data: vec![2; MAX_DATA] },
+            ControlMessage::Request { fabric: "shm".into(), data: vec![2; MAX_DATA], version: 2 },
             ControlMessage::Mismatch { fabric: "tcp".into() },
             ControlMessage::Gone,
             ControlMessage::Reject { data: Vec::new() },
-            ControlMessage::Accept { card: card.clone(), data: vec![3; MAX_DATA] },
+            ControlMessage::Accept { card: card.clone(), data: vec![3; MAX_DATA], version: 3 },
             ControlMessage::Join { card },
             ControlMessage::Ready { can_pull: true },
-            ControlMessage::Bye { consumed: 9, refused: Some(0) },
-            ControlMessage::Bye { consumed: 0, refused: None },
+            ControlMessage::Bye(Bye { consumed: 9, refused: Some(0), delivered: 5 }),
+            ControlMessage::Bye(Bye { consumed: 0, refused: None, delivered: 0 }),
         ];
         let (mut inbox, mut read) = (Vec::new(), Vec::new());
         for byte in sent.iter().flat_map(ControlMessage::to_bytes) {
@@ -204,34 +235,39 @@ mod tests {
     }
 
     #[test]
-    fn greetings_of_version_1_have_fixed_bytes() {
+    fn messages_of_version_1_are_read_and_version_2_only_adds_to_their_ends() {
         let (card, data) = (Card { mark: Mark(7), name: b"n".into() }, b"d".to_vec());
-        for (greeting, tail) in [
+        for (message, tail) in [
             (
-                ControlMessage::Request { fabric: "f".into(), data: data.clone() },
+                ControlMessage::Request { fabric: "f".into(), data: data.clone(), version: 1 },
                 "\0\x06\0\x01\0f\x01\0d",
             ),
             (ControlMessage::Mismatch { fabric: "f".into() }, "\x01\x03\0\x01\0f"),
             (ControlMessage::Reject { data: data.clone() }, "\x03\x03\0\x01\0d"),
             (ControlMessage::Join { card: card.clone() }, "\x05\x0b\0\x07\0\0\0\0\0\0\0\x01\0n"),
-            (ControlMessage::Accept { card, data }, "\x04\x0e\0\x07\0\0\0\0\0\0\0\x01\0n\x01\0d"),
+            (
+                ControlMessage::Accept { card, data, version: 1 },
+                "\x04\x0e\0\x07\0\0\0\0\0\0\0\x01\0n\x01\0d",
+            ),
             (ControlMessage::Ready { can_pull: true }, "\x06\x08\0\x01\0\0\0\0\0\0\0"),
             (
-                ControlMessage::Bye { consumed: 9, refused: Some(1) },
+                ControlMessage::Bye(Bye { consumed: 9, refused: Some(1), delivered: 0 }),
                 "\x07\x10\0\x09\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0",
             ),
         ] {
-            assert_eq!(greeting.to_bytes(), [b"evfR\x01", tail.as_bytes()].concat());
+            let (mut old, new) = ([b"evfR\x01", tail.as_bytes()].concat(), message.to_bytes());
+            assert_eq!((&new[..6], &new[HEAD..old.len()]), (&old[..6], &old[HEAD..]));
+            assert_eq!(ControlMessage::take(&mut old), Ok(Some(message)));
         }
     }
 
     #[test]
-    fn what_is_no_greeting_is_refused_at_once() {
+    fn what_is_no_message_is_refused_at_once() {
         let take = |bytes: &[u8]| ControlMessage::take(&mut bytes.to_vec());
-        assert_eq!(take(b"G"), Err(Garbled::NoGreeting));
-        assert_eq!(take(b"evfR\x02\x00\x00\x00"), Err(Garbled::OtherVersion(2)));
-        assert_eq!(take(b"evfR\x01\x00\xff\xff"), Err(Garbled::NoGreeting));
-        assert_eq!(take(b"evfR\x01\x03\x02\x00\x01\x00"), Err(Garbled::NoGreeting));
+        assert_eq!(take(b"G"), Err(Garbled::NoMessage));
+        assert_eq!(take(b"evfR\x03\x00\x00\x00"), Err(Garbled::OtherVersion(3)));
+        assert_eq!(take(b"evfR\x01\x00\xff\xff"), Err(Garbled::NoMessage));
+        assert_eq!(take(b"evfR\x01\x03\x02\x00\x01\x00"), Err(Garbled::NoMessage));
         assert_eq!(take(b"evfR\x01\x02\x00\x00"), Ok(Some(ControlMessage::Gone)));
     }
 }

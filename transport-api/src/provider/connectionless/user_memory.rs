@@ -1,20 +1,33 @@
 //! The user's memory, which is copied to and from frames.
 
+use std::ffi::c_void;
 use std::ops::Range;
 
-use evfab_api::Parts;
-use evfab_api::provider::Segment;
+use crate::Parts;
+use crate::provider::Segment;
+
+use super::PeerMemory;
+
+/// The descriptor of a region's segments: its id, and whether peers on this host can pull from it.
+pub(super) fn descriptor(region: usize, is_pullable: bool) -> usize {
+    region << 1 | usize::from(is_pullable)
+}
 
 /// Pieces of memory that count as one run of bytes, and that may be accessed while this exists.
 pub(super) struct Spans {
     starts: [*mut u8; Parts::MAX],
     lens: [usize; Parts::MAX],
+    descriptors: [u32; Parts::MAX],
     len: usize,
 }
 
 impl Spans {
-    const EMPTY: Self =
-        Self { starts: [std::ptr::null_mut(); Parts::MAX], lens: [0; Parts::MAX], len: 0 };
+    const EMPTY: Self = Self {
+        starts: [std::ptr::null_mut(); Parts::MAX],
+        lens: [0; Parts::MAX],
+        descriptors: [0; Parts::MAX],
+        len: 0,
+    };
 
     /// # Safety
     ///
@@ -26,6 +39,7 @@ impl Spans {
         let mut spans = Self::EMPTY;
         for (place, segment) in segments.iter().enumerate() {
             (spans.starts[place], spans.lens[place]) = (segment.start, segment.len);
+            spans.descriptors[place] = segment.descriptor as u32;
             spans.len += segment.len;
         }
         spans
@@ -34,6 +48,26 @@ impl Spans {
     #[inline]
     pub(super) fn len(&self) -> usize {
         self.len
+    }
+
+    pub(super) fn first(&self) -> Segment {
+        Segment::new(self.starts[0], self.lens[0], self.descriptors[0] as usize)
+    }
+
+    /// The segments that have bytes.
+    fn segments(&self) -> impl Iterator<Item = Segment> {
+        let segment =
+            |at: usize| Segment::new(self.starts[at], self.lens[at], self.descriptors[at] as usize);
+        (0..Parts::MAX).map(segment).filter(|segment| segment.len > 0)
+    }
+
+    /// The segments that have bytes, each with the id of its region.
+    pub(super) fn with_regions(&self) -> impl Iterator<Item = (Segment, usize)> {
+        self.segments().map(|segment| (segment, segment.descriptor >> 1))
+    }
+
+    pub(super) fn is_pullable(&self) -> bool {
+        self.segments().all(|segment| segment.descriptor & 1 != 0)
     }
 
     /// The pieces of memory that hold the bytes in `range`, as far as there are any.
@@ -85,6 +119,17 @@ impl Spans {
     }
 }
 
+/// Fills the first bytes of each of the spans from a peer's ranges. Returns whether that worked.
+pub(super) fn pull<'a>(
+    peer: &dyn PeerMemory,
+    mut ranges: impl Iterator<Item = (usize, usize)>,
+    spaces: impl Iterator<Item = (&'a Spans, usize)>,
+) -> bool {
+    let pieces = spaces.flat_map(|(space, len)| space.pieces(0..len));
+    // SAFETY: whoever made the spans vouched for writing.
+    unsafe { peer.pull(&mut ranges, &mut pieces.map(|(start, len)| Segment::new(start, len, 0))) }
+}
+
 /// Shared memory may change on another thread, which rules out `ptr::copy`. So the copy is left to
 /// foreign code that the compiler cannot see into, as it is in libfabric's software providers.
 ///
@@ -93,11 +138,10 @@ impl Spans {
 /// `len` bytes are readable at `from` and writable at `to`, and the two do not overlap.
 #[inline]
 unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    static MEMCPY: unsafe extern "C" fn(
-        *mut libc::c_void,
-        *const libc::c_void,
-        usize,
-    ) -> *mut libc::c_void = libc::memcpy;
+    unsafe extern "C" {
+        fn memcpy(to: *mut c_void, from: *const c_void, len: usize) -> *mut c_void;
+    }
+    static MEMCPY: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void = memcpy;
     // SAFETY: the static is valid to read, and the caller vouches for the ranges.
     unsafe { (&raw const MEMCPY).read_volatile()(to.cast(), from.cast(), len) };
 }

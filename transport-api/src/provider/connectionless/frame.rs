@@ -1,8 +1,8 @@
-//! What travels over the fabric. Its version is that of the [greetings](super::control_message).
+//! What travels over the fabric. Its version is agreed in the [control messages](super::control_message).
 //!
 //! A frame is a header and a body. Numbers are little-endian.
 
-use evfab_api::provider::RemoteAddress;
+use crate::provider::RemoteAddress;
 
 /// Names one end of a channel: its index, and 48 random bits that no earlier channel had, be it
 /// of this process or of one that had the same address.
@@ -43,16 +43,30 @@ pub(super) enum Kind {
     Data,
     /// Nothing but the wish for an acknowledgement.
     Fence,
-    /// Only the header's counts. This kind and those below have no sequence number.
+    /// Only the header's counts.
     Ack,
     /// The acceptor's test of the fabric, with its lease.
     Probe,
     /// The answer to that, with the connector's lease.
     Echo,
+    /// From version 2, like all below: whole messages, each after its length in two bytes.
+    Messages,
+    /// The wish for a `Fence`, which shows whether the last frames were lost.
+    Check,
+    /// Begins a series of tagged messages, with the name of the sender's endpoint.
+    Ask,
+    /// The number of the series, and the name of the receiver's endpoint.
+    Offer,
+    /// How many messages of the series arrived, and the capacities of new receives in four bytes each.
+    Grant,
+    /// The sender has taken its sends back.
+    Stop,
+    /// Ends the series, with how many of its messages arrived.
+    Stopped,
 }
 
 impl Kind {
-    const ALL: [Self; 9] = [
+    const ALL: [Self; 16] = [
         Self::Message,
         Self::Pull,
         Self::Write,
@@ -62,7 +76,20 @@ impl Kind {
         Self::Ack,
         Self::Probe,
         Self::Echo,
+        Self::Messages,
+        Self::Check,
+        Self::Ask,
+        Self::Offer,
+        Self::Grant,
+        Self::Stop,
+        Self::Stopped,
     ];
+
+    /// Whether it has a sequence number.
+    #[inline]
+    pub(super) fn is_sequenced(self) -> bool {
+        !matches!(self, Self::Ack | Self::Probe | Self::Echo | Self::Check)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

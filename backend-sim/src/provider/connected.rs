@@ -1,4 +1,4 @@
-//! The `Provider` trait, as thin calls into the world.
+//! The `Provider` trait for connected endpoints, as thin calls into the world.
 
 use std::cell::RefMut;
 use std::net::{IpAddr, SocketAddr};
@@ -10,48 +10,23 @@ use evfab_api::provider::{
 };
 use evfab_api::{Access, Address, Call, HandleId, RawError, SetupError, Time, TransportInfo};
 
-use crate::runtime::Runtime;
-use crate::sleeper::SimSleeper;
+use super::Process;
 use crate::world::{Transfer, World};
 
-/// A transport in the simulator, from [`Node::open`](crate::Node::open).
-pub type SimTransport = evfab_api::provider::Engine<SimProvider>;
+pub(super) struct Connected(pub(super) Rc<Process>);
 
-/// One process's view of the simulated fabric, from [`Node::open_provider`](crate::Node::open_provider).
-///
-/// Dropping it looks to its peers like the end of its process.
-#[derive(derive_more::Debug)]
-#[debug("SimProvider({} at {})", self.info.backend, self.info.local_ip)]
-pub struct SimProvider {
-    runtime: Rc<Runtime>,
-    host: usize,
-    process: usize,
-    sleeper: Rc<SimSleeper>,
-    info: TransportInfo,
-}
-
-impl SimProvider {
-    pub(crate) fn new(runtime: Rc<Runtime>, host: usize, in_flight: usize) -> Self {
-        let mut world = runtime.world.borrow_mut();
-        let info = world.profile.info(world.hosts[host].ip, in_flight);
-        let process = world.add_process(host, in_flight);
-        let key = world.processes[process].sleeper;
-        drop(world);
-        let sleeper = Rc::new(SimSleeper::new(runtime.clone(), key, Some(process)));
-        Self { runtime, host, process, sleeper, info }
-    }
-
+impl Connected {
     #[inline]
     fn world(&self) -> RefMut<'_, World> {
-        self.runtime.world.borrow_mut()
+        self.0.world()
     }
 }
 
 // SAFETY: `world::delivery` is the only code that touches memory after a call has returned, and
-// sets out why it keeps to the terms. Dropping the provider closes its endpoints.
-unsafe impl Provider for SimProvider {
+// sets out why it keeps to the terms.
+unsafe impl Provider for Connected {
     fn info(&self) -> TransportInfo {
-        self.info.clone()
+        self.0.info.clone()
     }
 
     fn dialect(&self) -> Dialect {
@@ -63,7 +38,7 @@ unsafe impl Provider for SimProvider {
     }
 
     fn sleeper(&self) -> Rc<dyn Sleeper> {
-        self.sleeper.clone()
+        self.0.sleeper.clone()
     }
 
     #[inline]
@@ -72,7 +47,7 @@ unsafe impl Provider for SimProvider {
     }
 
     fn was_used(&self) -> bool {
-        self.world().has_had_endpoints(self.process)
+        self.world().has_had_endpoints(self.0.key)
     }
 
     unsafe fn register(
@@ -80,39 +55,36 @@ unsafe impl Provider for SimProvider {
         memory: Segment,
         access: Access,
     ) -> Result<Registered, RegistrationFailure> {
-        self.world().register(self.process, memory, access)
+        self.world().register(self.0.key, memory, access)
     }
 
     unsafe fn deregister(&mut self, id: usize) -> Result<(), RawError> {
-        self.world().deregister(self.process, id);
+        self.world().deregister(self.0.key, id);
         Ok(())
     }
 
     fn leak_witness(&mut self, id: usize) -> Option<Box<dyn Send + Sync>> {
-        Some(Box::new(self.world().leak_witness(self.process, id)?))
+        Some(Box::new(self.world().leak_witness(self.0.key, id)?))
     }
 
-    /// A device keeps the address that it was opened with. A socket takes one from its route.
     fn source_for(&self, peer: SocketAddr) -> Option<IpAddr> {
-        let source = if peer.ip().is_loopback() { peer.ip() } else { self.info.local_ip };
-        let is_tied = self.world().profile.has_queue_pairs();
-        (is_tied || self.has_address(source)).then_some(source)
+        self.0.source_for(peer)
     }
 
     fn has_address(&self, ip: IpAddr) -> bool {
-        self.world().has_address(self.host, ip)
+        self.world().has_address(self.0.host, ip)
     }
 
     fn listen(&mut self, listener: HandleId, address: &Address) -> Result<SocketAddr, SetupError> {
-        self.world().listen(self.process, listener, address)
+        self.world().listen(self.0.key, listener, address)
     }
 
     fn close_listener(&mut self, listener: HandleId) {
-        self.world().close_listener(self.process, listener);
+        self.world().close_listener(self.0.key, listener);
     }
 
     fn resolve(&mut self, channel: HandleId, host: &str, port: u16) {
-        self.world().resolve(self.process, channel, host, port);
+        self.world().resolve(self.0.key, channel, host, port);
     }
 
     fn connect(
@@ -121,31 +93,31 @@ unsafe impl Provider for SimProvider {
         peer: SocketAddr,
         data: &[u8],
     ) -> Result<(), RawError> {
-        self.world().connect(self.process, channel, peer, data)
+        self.world().connect(self.0.key, channel, peer, data)
     }
 
     fn accept(&mut self, request: u64, channel: HandleId, data: &[u8]) -> Result<(), RawError> {
-        self.world().accept(self.process, request, channel, data)
+        self.world().accept(self.0.key, request, channel, data)
     }
 
     fn reject(&mut self, request: u64, data: &[u8]) -> Result<(), RawError> {
-        self.world().reject(self.process, request, data)
+        self.world().reject(self.0.key, request, data)
     }
 
     fn disconnect(&mut self, channel: HandleId) {
-        self.world().disconnect(self.process, channel);
+        self.world().disconnect(self.0.key, channel);
     }
 
     fn close_endpoint(&mut self, channel: HandleId) -> Result<(), RawError> {
         let mut world = self.world();
-        world.let_adapter_work(self.process, channel);
-        world.close_endpoint(self.process, channel);
+        world.let_adapter_work(self.0.key, channel);
+        world.close_endpoint(self.0.key, channel);
         Ok(())
     }
 
     unsafe fn inject(&mut self, channel: HandleId, message: Segment) -> Result<(), RawError> {
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.world().post(self.process, channel, &[message], Transfer::Inject) }
+        unsafe { self.world().post(self.0.key, channel, &[message], Transfer::Inject) }
     }
 
     unsafe fn send(
@@ -156,7 +128,7 @@ unsafe impl Provider for SimProvider {
         op: OpId,
     ) -> Result<(), RawError> {
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.world().post(self.process, channel, message, Transfer::Send(op)) }
+        unsafe { self.world().post(self.0.key, channel, message, Transfer::Send(op)) }
     }
 
     unsafe fn receive(
@@ -166,7 +138,7 @@ unsafe impl Provider for SimProvider {
         op: OpId,
     ) -> Result<(), RawError> {
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.world().post_receive(self.process, channel, Some(space), op) }
+        unsafe { self.world().post_receive(self.0.key, channel, Some(space), op) }
     }
 
     unsafe fn write(
@@ -179,7 +151,7 @@ unsafe impl Provider for SimProvider {
     ) -> Result<(), RawError> {
         let write = Transfer::Write(target, notification, op);
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.world().post(self.process, channel, data, write) }
+        unsafe { self.world().post(self.0.key, channel, data, write) }
     }
 
     unsafe fn read(
@@ -190,13 +162,13 @@ unsafe impl Provider for SimProvider {
         op: OpId,
     ) -> Result<(), RawError> {
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.world().post(self.process, channel, space, Transfer::Read(source, op)) }
+        unsafe { self.world().post(self.0.key, channel, space, Transfer::Read(source, op)) }
     }
 
     fn fence(&mut self, channel: HandleId, op: OpId) -> Result<(), RawError> {
         op.check_housekeeping()?;
         // SAFETY: a fence has no memory.
-        unsafe { self.world().post(self.process, channel, &[], Transfer::Fence(op)) }
+        unsafe { self.world().post(self.0.key, channel, &[], Transfer::Fence(op)) }
     }
 
     fn discard(&mut self, channel: HandleId, op: OpId) -> Result<(), RawError> {
@@ -205,33 +177,18 @@ unsafe impl Provider for SimProvider {
             return Err(RawError::of_call(Call::Recv, errno::ENOSYS));
         }
         // SAFETY: a discard has no memory.
-        unsafe { self.world().post_receive(self.process, channel, None, op) }
+        unsafe { self.world().post_receive(self.0.key, channel, None, op) }
     }
 
     fn read_completions(&mut self, batch: &mut Batch) -> Polled {
-        self.runtime.executor.set_current_host(self.host);
-        let mut world = self.world();
-        let polled = world.read_completions(self.process, batch);
-        if polled == Polled::Empty
-            && let Some(empty_polls) = world.count_empty_poll(self.process)
-        {
-            drop(world);
-            self.runtime.spin(self.host, self.process, empty_polls);
-        }
-        polled
+        self.world().read_completions(self.0.key, batch)
     }
 
     fn read_control(&mut self) -> Option<ControlEvent> {
-        self.world().read_control(self.process)
+        self.world().read_control(self.0.key)
     }
 
     fn try_wait(&mut self) -> bool {
-        self.world().try_wait(self.process)
-    }
-}
-
-impl Drop for SimProvider {
-    fn drop(&mut self) {
-        self.world().remove_process(self.process);
+        self.world().try_wait(self.0.key)
     }
 }

@@ -1,12 +1,15 @@
 //! Two flows over a wire that reorders and stalls, and one flow against frames of any content.
 
-use evfab_api::Access;
-use evfab_api::provider::{RemoteAddress, Segment};
+use std::cell::Cell;
+use std::rc::Rc;
+
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::*;
-use crate::connectionless::regions::Regions;
+use crate::Access;
+use crate::provider::connectionless::regions::Regions;
+use crate::provider::{RemoteAddress, Segment};
 
 const FRAME: usize = 64;
 const LONGEST: usize = 200;
@@ -37,12 +40,12 @@ impl Wire for Cable {
 struct Arena(Vec<Vec<u8>>);
 
 impl Arena {
-    /// Two views of the same bytes, in two pieces.
+    /// Two views of the same bytes, in two pieces that can be pulled.
     fn spans(&mut self, mut bytes: Vec<u8>) -> [Spans; 2] {
         let (start, cut) = (bytes.as_mut_ptr(), bytes.len() / 3);
         let pieces = [
-            Segment::new(start, cut, 0),
-            Segment::new(start.wrapping_add(cut), bytes.len() - cut, 0),
+            Segment::new(start, cut, 1),
+            Segment::new(start.wrapping_add(cut), bytes.len() - cut, 1),
         ];
         self.0.push(bytes);
         // SAFETY: the arena keeps the bytes in place, and lends no reference to them.
@@ -71,7 +74,9 @@ struct End {
 impl End {
     fn new() -> Self {
         let (out, done, arena) = Default::default();
-        Self { flow: Flow::new(FRAME), regions: Regions::new(), out, done, arena }
+        let mut flow = Flow::new(FRAME, usize::MAX);
+        flow.set_version(2, false);
+        Self { flow, regions: Regions::new(7), out, done, arena }
     }
 
     fn expose(&mut self, bytes: Vec<u8>, access: Access) -> (RemoteAddress, Spans) {
@@ -121,7 +126,7 @@ fn all_arrives_in_order_and_within_the_window_however_the_wire_behaves() {
                 _ => {
                     messages.push_back(posted);
                     let [data, _] = near.arena.spans(bytes);
-                    Work::Message { data, reachable: false }
+                    Work::Message(data)
                 }
             };
             near.flow.enqueue(op, work);
@@ -161,18 +166,34 @@ fn all_arrives_in_order_and_within_the_window_however_the_wire_behaves() {
     assert!(copies.is_empty());
 }
 
+/// This process, under a lease that stands while the flag is set.
+struct Here(Rc<Cell<bool>>);
+
+impl PeerMemory for Here {
+    unsafe fn pull(
+        &self,
+        ranges: &mut dyn Iterator<Item = (usize, usize)>,
+        space: &mut dyn Iterator<Item = Segment>,
+    ) -> bool {
+        let from = ranges.flat_map(|(start, len)| start..start + len);
+        let to = space.flat_map(|it| (0..it.len).map(move |at| it.start.wrapping_add(at)));
+        // SAFETY: the ranges are of the test's own spans, and the caller vouches for the space.
+        from.zip(to)
+            .for_each(|(from, to)| unsafe { *to = *std::ptr::with_exposed_provenance(from) });
+        self.0.get()
+    }
+}
+
 /// A flow that may pull from this process, and the frames of messages with these lengths.
-fn lend(lengths: &[usize], capacity: usize) -> (End, End, Vec<Spans>) {
+fn lend(lengths: &[usize], capacity: usize, stands: &Rc<Cell<bool>>) -> (End, End, Vec<Spans>) {
     let (mut near, mut far) = (End::new(), End::new());
-    let (lease, mut terms) = (Lease::new(), [0; Lease::LEN]);
-    lease.write(&mut terms);
-    near.flow = Flow { lease: Some(lease), lends: true, ..Flow::new(2 * FRAME) };
+    near.flow = Flow { lends: true, ..Flow::new(2 * FRAME, 4 * FRAME) };
     near.out.wide = true;
-    far.flow.source = Source::try_out(&terms);
+    far.flow.source = Some(Box::new(Here(stands.clone())));
     let mut spaces = Vec::new();
     for (number, len) in (0..).zip(lengths) {
         let [data, _] = near.arena.spans(vec![number + 1; *len]);
-        near.flow.enqueue(OpId(number.into()), Work::Message { data, reachable: true });
+        near.flow.enqueue(OpId(number.into()), Work::Message(data));
         let [space, view] = far.arena.spans(vec![0; capacity]);
         far.flow.post_receive(OpId(number.into()), space);
         spaces.push(view);
@@ -193,7 +214,7 @@ fn gathered_pulls_keep_their_order_among_copied_messages() {
     let lengths: Vec<_> =
         (0..50).map(|number| if number == 20 { 9 } else { 500 + number }).collect();
     for swapped in [false, true] {
-        let (mut near, mut far, spaces) = lend(&lengths, 600);
+        let (mut near, mut far, spaces) = lend(&lengths, 600, &Rc::new(true.into()));
         near.out.frames.swap(5, 5 + usize::from(swapped));
         near.out.frames.iter().for_each(|frame| far.take(frame).unwrap());
         assert_eq!(far.flow.consumed, 21);
@@ -207,7 +228,7 @@ fn gathered_pulls_keep_their_order_among_copied_messages() {
 
 #[test]
 fn pulls_before_one_that_is_too_long_still_arrive() {
-    let (near, mut far, _) = lend(&[500, 501, 601], 600);
+    let (near, mut far, _) = lend(&[500, 501, 601], 600, &Rc::new(true.into()));
     let outcomes: Vec<_> = near.out.frames.iter().map(|frame| far.take(frame)).collect();
     assert_eq!(outcomes, [Ok(()), Ok(()), Err(Halt::Truncated(OpId(2)))]);
     assert_eq!(lengths_done(&far), [500, 501]);
@@ -215,9 +236,10 @@ fn pulls_before_one_that_is_too_long_still_arrive() {
 
 #[test]
 fn gathered_pulls_that_the_sender_withdraws_never_complete() {
-    let (mut near, mut far, _) = lend(&[500, 501], 600);
+    let stands = Rc::new(Cell::new(true));
+    let (near, mut far, _) = lend(&[500, 501], 600, &stands);
     near.out.frames.iter().for_each(|frame| far.take(frame).unwrap());
-    near.flow.lease = None;
+    stands.set(false);
     assert_eq!((far.pump(), far.flow.consumed), (Err(Halt::Withdrawn), 0));
     assert!(far.done.is_empty());
 }
@@ -238,7 +260,7 @@ fn no_frame_makes_a_flow_panic_or_write_without_the_right() {
         let halt = (0..20).find_map(|_| {
             let mut frame = vec![0; random.random_range(Header::LEN..=FRAME)];
             random.fill(&mut frame[..]);
-            frame[8] %= 7;
+            frame[8] %= 16;
             let sequence = end.flow.consumed as u16 + random.random_range(0..2);
             frame[10..12].copy_from_slice(&sequence.to_le_bytes());
             if frame.len() >= Header::LEN + Reach::LEN {

@@ -1,11 +1,11 @@
-//! The user's regions. libfabric never sees them: the target of an RMA checks it here.
+//! The user's regions. The fabric has no key to them: the target of an RMA checks it here.
 
-use evfab_api::Access;
+use crate::Access;
 use slab::Slab;
 
 use super::frame::Reach;
 use super::user_memory::Spans;
-use crate::os::random;
+use crate::provider::Segment;
 
 /// A key has the region's index in its low bits, and above them a number that is never used twice.
 const INDEX_BITS: u32 = 20;
@@ -26,8 +26,13 @@ pub(super) struct Regions {
 impl Regions {
     pub(super) const LIMIT: usize = 1 << INDEX_BITS;
 
-    pub(super) fn new() -> Self {
-        Self { live: Slab::new(), last_key: random() << INDEX_BITS }
+    pub(super) fn new(random: u64) -> Self {
+        Self { live: Slab::new(), last_key: random << INDEX_BITS }
+    }
+
+    /// The id that the next region gets.
+    pub(super) fn next_id(&self) -> usize {
+        self.live.vacant_key()
     }
 
     /// Returns its id and its key.
@@ -35,6 +40,11 @@ impl Regions {
         self.last_key = self.last_key.wrapping_add(KEY_STEP);
         let key = self.last_key | self.live.vacant_key() as u64;
         (self.live.insert(Region { key, access, memory }), key)
+    }
+
+    pub(super) fn get(&self, id: usize) -> Option<(Segment, Access)> {
+        let region = self.live.get(id)?;
+        Some((region.memory.first(), region.access))
     }
 
     pub(super) fn remove(&mut self, id: usize) {

@@ -1,8 +1,11 @@
 //! One channel's traffic, as frames: order, credits, acknowledgements and RMA.
 //!
 //! A message leaves only once the peer has a receive posted for it, so a frame that comes in order
-//! is taken at once. At most [`WINDOW`] frames are on their way, which bounds what a provider holds.
+//! is taken at once. At most [`WINDOW`] frames are on their way, which bounds what a fabric holds.
 
+mod incoming;
+mod outgoing;
+mod pulling;
 mod receiving;
 mod sending;
 #[cfg(test)]
@@ -11,13 +14,18 @@ mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
 
-use evfab_api::RawError;
-use evfab_api::provider::{Batch, Entry, OpId};
+use crate::RawError;
+use crate::provider::{Batch, Entry, OpId};
 
+use self::incoming::Incoming;
+pub(super) use self::incoming::Receiving;
+use self::outgoing::Outgoing;
+pub(super) use self::outgoing::Sending;
+use self::pulling::Ranges;
 pub(super) use self::sending::Work;
 use super::frame::{Header, Kind, Mark, Reach};
-use super::pull::{Lease, Ranges, Source};
 use super::user_memory::Spans;
+use super::{Lease, PeerMemory};
 
 const WINDOW: u64 = 64;
 /// Reads that a target has not answered in full.
@@ -66,11 +74,20 @@ pub(super) struct Flow {
     pub(super) mark: Mark,
     /// Bytes in a frame after the header.
     body: usize,
+    /// Messages of more bytes are not copied, if there is a way.
+    large_above: usize,
+    /// The longest message that is small and fits one frame.
+    whole: usize,
+    /// Whether the peer knows the frames of version 2, and whether we would tag messages for it.
+    is_version_2: bool,
+    may_tag: bool,
+    /// The user's bytes that went into frames or came out of them.
+    pub(super) copied: u64,
     /// Comes before the queues, as it must end before their buffers go back.
     pub(super) lease: Option<Lease>,
     /// Whether the peer can pull from us.
     pub(super) lends: bool,
-    pub(super) source: Option<Source>,
+    pub(super) source: Option<Box<dyn PeerMemory>>,
 
     queue: VecDeque<(OpId, Work)>,
     /// How many bytes of the first in `queue` have left, and the frame that they began with.
@@ -97,11 +114,57 @@ pub(super) struct Flow {
     peer_waits: bool,
     /// Frames that came before their turn. Providers match in order, but may complete in any.
     early: BTreeMap<u64, Vec<u8>>,
+
+    pub(super) outgoing: Outgoing,
+    pub(super) incoming: Incoming,
+    /// Whether those two need a look, or a frame is owed that carries no operation.
+    pub(super) has_other_work: bool,
+    /// After a frame of unknown origin was lost: a `Check` is owed, and a `Fence` for the peer's.
+    owes_check: bool,
+    owes_fence: bool,
 }
 
 impl Flow {
-    pub(super) fn new(frame_size: usize) -> Self {
-        Self { body: frame_size - Header::LEN, ..Self::default() }
+    pub(super) fn new(frame_size: usize, large_above: usize) -> Self {
+        let body = frame_size - Header::LEN;
+        Self { body, large_above, whole: body.min(large_above), ..Self::default() }
+    }
+
+    pub(super) fn set_version(&mut self, version: u8, has_tagged: bool) {
+        (self.is_version_2, self.may_tag) = (version >= 2, version >= 2 && has_tagged);
+    }
+
+    pub(super) fn queued(&self) -> usize {
+        self.queue.len()
+    }
+
+    /// The lost frame may have been the peer's `Check`, so that is answered too.
+    pub(super) fn suspect_loss(&mut self) {
+        (self.owes_check, self.owes_fence) = (self.is_version_2, self.is_version_2);
+        self.has_other_work = true;
+    }
+
+    /// Whether a series of tagged messages is under way in either direction.
+    #[inline]
+    pub(super) fn is_tagging(&self) -> bool {
+        self.outgoing.is_active() || self.incoming.is_active()
+    }
+
+    pub(super) fn complete_tagged(&mut self, done: &mut Batch) {
+        self.outgoing.complete(done);
+        self.incoming.complete(done);
+        self.has_other_work = true;
+    }
+
+    pub(super) fn on_tagged_closed(&mut self) {
+        self.outgoing.on_endpoint_closed();
+        self.on_receives_back();
+        self.has_other_work = true;
+    }
+
+    /// The fabric may keep the buffers of both series for ever, so they never complete.
+    pub(super) fn forget_tagged(&mut self) {
+        (self.outgoing, self.incoming) = Default::default();
     }
 
     pub(super) fn sent(&self) -> u64 {
@@ -120,7 +183,16 @@ impl Flow {
     /// Whether `pump` has something that the peer or the user is waiting for.
     #[inline]
     pub(super) fn is_urgent(&self) -> bool {
-        !self.queue.is_empty() || !self.answers.is_empty() || self.owes_acknowledgement()
+        !self.queue.is_empty()
+            || !self.answers.is_empty()
+            || self.owes_acknowledgement()
+            || self.has_other_work
+    }
+
+    /// Whether `pump` has nothing at all to do.
+    #[inline]
+    pub(super) fn is_settled(&self) -> bool {
+        !self.is_urgent() && !self.has_pulls() && !self.owes_credits()
     }
 
     /// Whether `pump` has messages to read. That waits for the next poll, so that the user can post
@@ -167,7 +239,7 @@ impl Flow {
         // A probe may be lost, so what it said does not count.
         if !matches!(kind, Kind::Probe | Kind::Echo) {
             (self.told, self.peer_waits) = ((self.receives_posted, self.consumed), false);
-            self.sent += u64::from(kind != Kind::Ack);
+            self.sent += u64::from(kind.is_sequenced());
         }
         Ok(())
     }
