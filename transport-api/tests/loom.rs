@@ -111,7 +111,7 @@ fn explore(model: impl Fn() + Send + Sync + 'static) {
 }
 
 fn give_back(list: &FreeList, slot: u32) {
-    if list.push(slot) {
+    if list.push(slot as usize) {
         list.wake_waiters();
     }
 }

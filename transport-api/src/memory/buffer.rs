@@ -44,10 +44,10 @@ pub struct Buffer {
     /// `drop` hands it on.
     pool_state: ManuallyDrop<Arc<PoolState>>,
     slot: u32,
+    capacity: u32,
     // Invariant: start <= end <= capacity.
     start: u32,
     end: u32,
-    capacity: u32,
 }
 
 // SAFETY: a buffer owns its bytes exclusively, like a `Box<[u8]>`, and `PoolState` is `Send + Sync`.
@@ -130,7 +130,7 @@ impl Drop for Buffer {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: this is the field's last use.
-        unsafe { ManuallyDrop::take(&mut self.pool_state) }.give_back(self.slot);
+        unsafe { ManuallyDrop::take(&mut self.pool_state) }.give_back(self.slot as usize);
     }
 }
 

@@ -6,19 +6,14 @@ use crate::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use crate::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use crate::sync::{Mutex, lock};
 
-/// Added to the head by every pop, so that a stale compare-and-swap fails.
-const TAG_STEP: u64 = 1 << 32;
-
 pub(super) struct FreeList {
-    /// A tag in the upper half and the top slot in the lower. `next.len()` ends the stack.
+    /// The lower half is the top slot, and `links.len()` ends the stack. Every change adds to the
+    /// whole, so the same top comes back with another upper half, and a stale swap fails.
     head: AtomicU64,
-    next: Box<[AtomicU32]>,
+    /// For each free slot, the wrapping distance to the one below it.
+    links: Box<[AtomicU32]>,
     awaited: AtomicBool,
     waiters: Mutex<Vec<Waker>>,
-}
-
-fn with_top(head: u64, slot: u32) -> u64 {
-    head & !u64::from(u32::MAX) | u64::from(slot)
 }
 
 impl FreeList {
@@ -26,41 +21,45 @@ impl FreeList {
     pub(super) fn new(count: u32) -> Self {
         Self {
             head: AtomicU64::new(0),
-            next: (1..=count).map(AtomicU32::new).collect(),
+            links: (0..count).map(|_| AtomicU32::new(1)).collect(),
             awaited: AtomicBool::new(false),
             waiters: Mutex::default(),
         }
     }
 
     pub(super) fn capacity(&self) -> usize {
-        self.next.len()
+        self.links.len()
     }
 
     #[inline]
     pub(super) fn pop(&self) -> Option<u32> {
         let mut head = self.head.load(SeqCst);
         loop {
-            let below = self.next.get(head as u32 as usize)?.load(Relaxed);
-            let popped = with_top(head, below).wrapping_add(TAG_STEP);
+            let distance = self.links.get(head as u32 as usize)?.load(Relaxed);
+            let popped = head.wrapping_add(distance.into());
             match self.head.compare_exchange_weak(head, popped, SeqCst, SeqCst) {
                 Ok(_) => return Some(head as u32),
                 Err(current) => head = current,
             }
+            std::hint::cold_path();
         }
     }
 
     /// Frees a slot that `pop` gave. Returns whether `wake_waiters` must follow.
     #[inline]
     #[must_use]
-    pub(super) fn push(&self, slot: u32) -> bool {
-        let Some(link) = self.next.get(slot as usize) else { return false };
+    pub(super) fn push(&self, slot: usize) -> bool {
+        let Some(link) = self.links.get(slot) else { return false };
         let mut head = self.head.load(Relaxed);
         loop {
-            link.store(head as u32, Relaxed);
-            match self.head.compare_exchange_weak(head, with_top(head, slot), SeqCst, Relaxed) {
+            let distance = (head as u32).wrapping_sub(slot as u32);
+            link.store(distance, Relaxed);
+            let pushed = head.wrapping_add(distance.wrapping_neg().into());
+            match self.head.compare_exchange_weak(head, pushed, SeqCst, Relaxed) {
                 Ok(_) => break,
                 Err(current) => head = current,
             }
+            std::hint::cold_path();
         }
         self.awaited.load(SeqCst)
     }
@@ -92,9 +91,11 @@ impl FreeList {
 
     /// Walks the stack, so it is exact only while no other thread uses it.
     pub(super) fn len(&self) -> usize {
-        let top = self.next.get(self.head.load(Acquire) as u32 as usize);
-        std::iter::successors(top, |link| self.next.get(link.load(Relaxed) as usize))
-            .take(self.capacity())
-            .count()
+        let mut slot = self.head.load(Acquire) as u32;
+        let below = || {
+            slot = slot.wrapping_add(self.links.get(slot as usize)?.load(Relaxed));
+            Some(slot)
+        };
+        std::iter::from_fn(below).take(self.capacity()).count()
     }
 }

@@ -32,7 +32,7 @@ unsafe impl Sync for PoolState {}
 impl PoolState {
     /// Out of line, so that the drop of whatever holds a buffer stays short.
     #[inline(never)]
-    pub(super) fn give_back(self: Arc<Self>, slot: u32) {
+    pub(super) fn give_back(self: Arc<Self>, slot: usize) {
         if self.free.push(slot) {
             self.wake_waiters();
         }
