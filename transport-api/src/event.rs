@@ -1,5 +1,6 @@
 //! What a poll reports.
 
+use std::mem::ManuallyDrop;
 use std::net::SocketAddr;
 
 use crate::{Buffer, Error, Memory, Parts};
@@ -133,8 +134,8 @@ pub enum Queue {
 /// rejects it without data.
 #[derive(derive_more::Debug)]
 #[doc(alias = "FI_CONNREQ")]
-#[debug("Request(peer {:?}, data {:?})", self.0.peer, self.0.data)]
-pub struct Request(Box<RequestInner>);
+#[debug("Request(peer {:?}, data {:?})", self.peer(), self.data())]
+pub struct Request(ManuallyDrop<Option<Box<RequestInner>>>);
 
 struct RequestInner {
     id: u64,
@@ -146,29 +147,44 @@ struct RequestInner {
 impl Request {
     /// For backends and mocks. `id` is the backend's own name for the request.
     pub fn new(id: u64, peer: SocketAddr, data: Vec<u8>) -> Self {
-        Self(Box::new(RequestInner { id, peer, data, on_drop: None }))
+        Self(ManuallyDrop::new(Some(Box::new(RequestInner { id, peer, data, on_drop: None }))))
     }
 
     /// For backends: runs `action` when the request is dropped, answered or not.
     #[must_use]
     pub fn on_drop(mut self, action: impl FnOnce() + Send + Sync + 'static) -> Self {
-        self.0.on_drop = Some(Box::new(action));
+        if let Some(inner) = &mut *self.0 {
+            inner.on_drop = Some(Box::new(action));
+        }
         self
     }
 
     /// The backend's own name for the request.
     pub fn id(&self) -> u64 {
-        self.0.id
+        self.inner().id
     }
 
     /// The peer's address.
     pub fn peer(&self) -> SocketAddr {
-        self.0.peer
+        self.inner().peer
     }
 
     /// The peer's connect data.
     pub fn data(&self) -> &[u8] {
-        &self.0.data
+        &self.inner().data
+    }
+
+    fn inner(&self) -> &RequestInner {
+        self.0.as_ref().expect("only `drop` takes it")
+    }
+}
+
+impl Drop for Request {
+    /// Does it all in one call, so that the drop of an event stays short.
+    #[cold]
+    #[inline(never)]
+    fn drop(&mut self) {
+        *self.0 = None;
     }
 }
 

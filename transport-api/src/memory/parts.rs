@@ -1,6 +1,7 @@
 //! Several pieces of memory as one message.
 
 use std::cell::RefCell;
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 
 use super::Segment;
@@ -72,9 +73,9 @@ impl From<Slice> for Part {
 /// The pieces of one message or RMA operation, such as a header and a slice of a ring.
 ///
 /// It derefs to `[Part]`. Each thread recycles the lists, so steady use does not allocate.
-#[derive(Debug)]
+#[derive(derive_more::Debug)]
 #[doc(alias("iovec", "ibv_sge"))]
-pub struct Parts(Vec<Part>);
+pub struct Parts(#[debug("{:?}", **_0)] ManuallyDrop<Vec<Part>>);
 
 impl Parts {
     /// The most parts that any backend takes in one operation.
@@ -83,7 +84,7 @@ impl Parts {
     /// No parts.
     pub fn new() -> Self {
         let spare = SPARE_LISTS.try_with(|lists| lists.borrow_mut().pop()).ok().flatten();
-        Self(spare.unwrap_or_else(|| Vec::with_capacity(Self::MAX)))
+        Self(ManuallyDrop::new(spare.unwrap_or_else(|| Vec::with_capacity(Self::MAX))))
     }
 
     /// Adds a part at the end.
@@ -143,12 +144,15 @@ impl Default for Parts {
 }
 
 impl Drop for Parts {
+    /// Does it all in one call, so that the drop of an event stays short.
+    #[inline(never)]
     fn drop(&mut self) {
-        self.0.clear();
+        let mut list = std::mem::take(&mut *self.0);
+        list.clear();
         let _ = SPARE_LISTS.try_with(|lists| {
             let mut lists = lists.borrow_mut();
             if lists.len() < MAX_SPARE_LISTS {
-                lists.push(std::mem::take(&mut self.0));
+                lists.push(list);
             }
         });
     }
