@@ -26,7 +26,7 @@ impl<P: Provider> Core<P> {
         let channel = &mut self.channels[index];
         channel.counters.stalls += 1;
         channel.queue(queue).wants_room = true;
-        channel.needs_advance = true;
+        channel.set_needs_advance(true);
         tracing::trace!(channel = ?channel.id, peer = ?channel.peer, ?queue, "queue full");
         let error = cause::QUEUE_FULL.at(step).with_peer(channel.peer);
         self.await_budget_if_spent(index, queue);
@@ -77,7 +77,7 @@ impl<P: Provider> Core<P> {
     /// After `EAGAIN` no completion is sure to come, so a timer has the channel advanced.
     pub(super) fn retry_later(&mut self, index: usize) {
         let channel = &mut self.channels[index];
-        channel.needs_advance = true;
+        channel.set_needs_advance(true);
         if channel.retry.is_some() {
             return;
         }

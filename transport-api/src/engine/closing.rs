@@ -18,7 +18,7 @@ impl<P: Provider> Core<P> {
     pub(super) fn close(&mut self, index: usize, timeout: Duration) {
         let channel = &mut self.channels[index];
         let has_sent = channel.counters.messages_sent > 0 || !channel.sends.is_empty();
-        match channel.phase {
+        match channel.phase() {
             Phase::Open if has_sent => {
                 tracing::debug!(channel = ?channel.id, peer = ?channel.peer, "closing");
                 let (fence, deadline) = (
@@ -26,7 +26,8 @@ impl<P: Provider> Core<P> {
                     self.start_timer(timeout, Purpose::Deadline(index)),
                 );
                 let channel = &mut self.channels[index];
-                (channel.phase, channel.deadline) = (Phase::Closing, Some(deadline));
+                channel.enter(Phase::Closing);
+                channel.deadline = Some(deadline);
                 (channel.fences.wanted, channel.fences.for_close) = (fence, Some(fence));
                 self.advance(index);
             }
@@ -51,7 +52,7 @@ impl<P: Provider> Core<P> {
 
     pub(super) fn drop_handle(&mut self, index: usize) {
         self.channels[index].has_handle = false;
-        match self.channels[index].phase {
+        match self.channels[index].phase() {
             Phase::Closed => self.channels.free(index),
             Phase::Closing => {}
             _ => self.abort(index),
@@ -63,7 +64,7 @@ impl<P: Provider> Core<P> {
     pub(super) fn advance(&mut self, index: usize) {
         self.post_held_receives(index);
         self.post_fence(index);
-        match self.channels[index].phase {
+        match self.channels[index].phase() {
             Phase::Closing => self.advance_close(index),
             Phase::Draining => self.advance_drain(index),
             _ => {}
@@ -71,18 +72,19 @@ impl<P: Provider> Core<P> {
         self.announce_room(index, Queue::Send);
         self.announce_room(index, Queue::Receive);
         let channel = &mut self.channels[index];
-        channel.needs_advance = channel.phase != Phase::Open
+        let needed = channel.phase() != Phase::Open
             || channel.sends.wants_room
             || channel.receives.wants_room
             || channel.receives_held > 0
             || channel.fences.wanted > channel.fences.done;
+        channel.set_needs_advance(needed);
     }
 
     fn post_fence(&mut self, index: usize) {
         let channel = &mut self.channels[index];
-        let fences = &mut channel.fences;
+        let (phase, fences) = (channel.phase(), &mut channel.fences);
         let due = fences.wanted > fences.done && fences.posted.is_none();
-        if due && matches!(channel.phase, Phase::Open | Phase::Closing) {
+        if due && matches!(phase, Phase::Open | Phase::Closing) {
             match self.provider.fence(channel.id, OpId::new(channel.id, None, FENCE)) {
                 Ok(()) => fences.posted = Some(fences.wanted),
                 Err(raw) => self.own_post_failed(index, Step::Close, raw),
@@ -146,7 +148,7 @@ impl<P: Provider> Core<P> {
             }
             (FENCE | DISCARD, Err(raw)) => {
                 let step =
-                    if channel.phase == Phase::Closing { Step::Close } else { Step::Connected };
+                    if channel.phase() == Phase::Closing { Step::Close } else { Step::Connected };
                 self.on_failure(index, self.properties.dialect.decode_completion(step, raw));
             }
             _ => {}
@@ -158,7 +160,7 @@ impl<P: Provider> Core<P> {
 
     pub(super) fn on_shutdown(&mut self, id: HandleId) {
         let Some(index) = self.channels.find(id) else { return };
-        match self.channels[index].phase {
+        match self.channels[index].phase() {
             Phase::Opening => self.on_opening_failed(index, cause::RESET.at(Step::Connect)),
             _ => self.on_failure(index, cause::PEER_CLOSED.at(Step::Connected)),
         }
@@ -169,9 +171,9 @@ impl<P: Provider> Core<P> {
         let channel = &mut self.channels[index];
         let peer_gone = error.kind() == ErrorKind::PeerClosed;
         let may_hold_messages = self.properties.quirks.contains(Quirks::MESSAGES_OUTLIVE_SHUTDOWN);
-        match channel.phase {
+        match channel.phase() {
             Phase::Open if peer_gone && may_hold_messages => {
-                channel.phase = Phase::Draining;
+                channel.enter(Phase::Draining);
                 channel.cause = Err(error);
                 self.advance(index);
             }
@@ -205,7 +207,7 @@ impl<P: Provider> Core<P> {
             self.close_endpoint(index);
         }
         let channel = &mut self.channels[index];
-        let step = if channel.phase == Phase::Closing { Step::Close } else { Step::Connected };
+        let step = if channel.phase() == Phase::Closing { Step::Close } else { Step::Connected };
         channel.cause = cause.map_err(|error| match error.kind() {
             ErrorKind::PeerClosed
                 if was_live && !matches!(error.step(), Step::Write | Step::Read) =>
@@ -242,7 +244,7 @@ impl<P: Provider> Core<P> {
     /// Only notifications can keep the queue from running dry, hence the bound.
     fn drain_completions(&mut self) {
         for _ in 0..self.properties.limits.in_flight + 2 * self.channels.len() {
-            if !self.read_completions(None) {
+            if !self.read_completions() {
                 break;
             }
             self.schedule.found_work();
@@ -265,11 +267,11 @@ impl<P: Provider> Core<P> {
             self.flush(index, Queue::Send);
             self.flush(index, Queue::Receive);
             self.receive_pools.leave(&mut self.channels[index]);
-            let injected = std::mem::take(&mut self.channels[index].injected);
+            let injected = std::mem::replace(&mut self.channels[index].next_charge, 1) - 1;
             self.refund(Queue::Send, injected.into());
 
             let channel = &mut self.channels[index];
-            channel.phase = Phase::Closed;
+            channel.enter(Phase::Closed);
             channel.receives_held = 0;
             let (id, peer, has_handle) = (channel.id, channel.peer, channel.has_handle);
             let cause =

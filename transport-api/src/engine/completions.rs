@@ -2,50 +2,28 @@
 
 use super::Core;
 use super::event_slot::EventSlot;
-use super::state::channel::{ChannelState, Phase};
+use super::state::channel::Phase;
 use super::state::local_addresses::may_be_local;
-use super::state::op_queue::{Op, Outcome, Payload};
+use super::state::op_queue::{Op, Outcome, Payload, queue_to_ask};
 use crate::error::cause;
 use crate::provider::{Entry, OpId, Polled, Provider, errno};
 use crate::{Completion, Error, ErrorKind, Event, EventKind, HandleId, Queue, RawError, Step};
 
-/// Emits `id` if it is the oldest of its queue and holds a plain buffer, and returns its charge.
-#[inline(always)]
-fn complete_oldest(
-    channel: &mut ChannelState,
-    queue: Queue,
-    id: OpId,
-    len: usize,
-    events: &mut Vec<Event>,
-) -> Option<usize> {
-    let space = EventSlot::make(events);
-    let buffer = channel.queue(queue).oldest_buffer(id)?;
-    let (capacity, sent) = (buffer.capacity(), buffer.contents().len);
-    if queue == Queue::Receive && len > capacity {
-        return None;
-    }
-    let (buffer, token, charge) = channel.queue(queue).pop_buffer();
-    let done = Completion::new(buffer, token, Ok(()));
-    if queue == Queue::Send {
-        space.fill(Event::new(channel.id, channel.context, EventKind::Sent(done)));
-        channel.count_sent(sent);
-    } else {
-        let event = space.fill(Event::new(channel.id, channel.context, EventKind::Received(done)));
-        // Changed only once it is in place, so that it moves in one piece.
-        if let EventKind::Received(done) = &mut event.kind {
-            done.buffer.set_len(len);
-        }
-        channel.count_received(len);
-    }
-    Some(charge.into())
-}
-
 impl<P: Provider> Core<P> {
-    /// Reads the completion queue once, and returns whether it had anything. Events may go straight
-    /// to the `caller`, as long as none waits in `self.events`.
+    /// Reads the completion queue once, and returns whether it had anything.
     #[inline(always)]
-    pub(super) fn read_completions(&mut self, caller: Option<&mut Vec<Event>>) -> bool {
+    pub(super) fn read_completions(&mut self) -> bool {
         match self.provider.read_completions(&mut self.batch) {
+            Polled::Empty => false,
+            polled => self.on_polled(polled, None),
+        }
+    }
+
+    /// Returns whether the completion queue had anything. Events may go straight to the `caller`,
+    /// as long as none waits in `self.events`.
+    #[inline(never)]
+    pub(super) fn on_polled(&mut self, polled: Polled, caller: Option<&mut Vec<Event>>) -> bool {
+        match polled {
             Polled::Empty => return false,
             Polled::Entries => self.process_batch(caller),
             Polled::Failed(op, raw) => self.on_op_failed(op, raw),
@@ -57,49 +35,55 @@ impl<P: Provider> Core<P> {
         true
     }
 
-    /// A lone entry, which is what a caller that waits for it sees, is handled with no call.
+    /// Handles a batch of one usual entry, which is what a caller that waits for it sees. No event
+    /// may wait in `self.events`.
     #[inline(always)]
-    fn process_batch(&mut self, mut caller: Option<&mut Vec<Event>>) {
-        let handled = match (&self.batch[..], &mut caller) {
-            (&[Entry::Done { op, len }], Some(caller)) => self.complete_usual(op, len, caller),
-            _ => None,
-        };
-        if handled.is_none() {
-            self.process_entries(caller);
-        }
-        self.batch.clear();
+    pub(super) fn complete_lone(&mut self, caller: &mut Vec<Event>) -> bool {
+        let [Entry::Done { op, len }] = self.batch[..] else { return false };
+        let handled = EventSlot::spare(caller).and_then(|slot| self.complete_usual(op, len, slot));
+        handled.map(|()| self.batch.clear()).is_some()
     }
 
-    #[inline(never)]
-    fn process_entries(&mut self, mut caller: Option<&mut Vec<Event>>) {
+    #[inline(always)]
+    fn process_batch(&mut self, mut caller: Option<&mut Vec<Event>>) {
         for position in 0..self.batch.len() {
             match self.batch[position] {
                 Entry::Done { op, len } => {
-                    let caller = caller.as_deref_mut();
-                    if caller.and_then(|caller| self.complete_usual(op, len, caller)).is_none() {
+                    let caller = caller.as_deref_mut().filter(|_| self.events.is_empty());
+                    let slot = caller.map(EventSlot::make);
+                    if slot.and_then(|slot| self.complete_usual(op, len, slot)).is_none() {
                         self.on_op_ended(op, Outcome::Done(len));
                     }
                 }
                 Entry::Notification { value, consumed } => self.on_notification(value, consumed),
             }
         }
+        self.batch.clear();
     }
 
     /// The usual case in one piece: the oldest operation of a quiet channel has ended, and holds
     /// a plain buffer. `None` leaves everything to `on_op_ended`.
     #[inline(always)]
-    fn complete_usual(&mut self, id: OpId, len: usize, caller: &mut Vec<Event>) -> Option<()> {
+    fn complete_usual(&mut self, id: OpId, len: usize, slot: EventSlot<'_>) -> Option<()> {
         let channel = self.channels.get_mut(id.channel_index())?;
-        if !channel.is_quiet() || !self.events.is_empty() {
-            return None;
-        }
-        // One call for each queue, so that each is compiled for its own.
-        let awaited = if id.queue() == Some(Queue::Send) {
-            self.budgets.send.refund(complete_oldest(channel, Queue::Send, id, len, caller)?)
+        if queue_to_ask(id) == Queue::Send {
+            let sent = channel.sends.expected_buffer(id)?.contents().len;
+            let (buffer, token, charge) = channel.sends.pop_expected(id);
+            let kind = EventKind::Sent(Completion::new(buffer, token, Ok(())));
+            slot.fill(Event::new(channel.id, channel.context, kind));
+            channel.count_sent(sent);
+            self.refund(Queue::Send, charge.into());
         } else {
-            self.budgets.receive.refund(complete_oldest(channel, Queue::Receive, id, len, caller)?)
-        };
-        self.schedule.defer_if(awaited);
+            if len > channel.receives.expected_buffer(id)?.capacity() {
+                return None;
+            }
+            let (mut buffer, token, _) = channel.receives.pop_expected(id);
+            buffer.set_len(len);
+            let kind = EventKind::Received(Completion::new(buffer, token, Ok(())));
+            slot.fill(Event::new(channel.id, channel.context, kind));
+            channel.count_received(len);
+            self.refund(Queue::Receive, 1);
+        }
         Some(())
     }
 
@@ -124,7 +108,7 @@ impl<P: Provider> Core<P> {
             return self.on_op_failed(id, RawError::new(errno::FI_ETRUNC, 0));
         }
         ops.end(id, outcome);
-        if channel.phase != Phase::Reaping {
+        if channel.phase() != Phase::Reaping {
             self.deliver(index, queue);
         }
     }
@@ -154,8 +138,10 @@ impl<P: Provider> Core<P> {
             let channel = &mut self.channels[index];
             let ops = channel.queue(queue);
             let Some(op) = ops.is_ready().then(|| ops.pop()).flatten() else {
-                if channel.needs_advance {
+                if channel.needs_advance() {
                     self.advance(index);
+                } else {
+                    channel.queue(queue).expect_in_order(true);
                 }
                 return;
             };
@@ -186,8 +172,8 @@ impl<P: Provider> Core<P> {
     fn requeue(&mut self, index: usize, op: Op) {
         let channel = &mut self.channels[index];
         channel.receives.vacancy().fill(op.payload, op.token, op.charge);
-        channel.receives_held += 1;
-        channel.needs_advance = true;
+        channel.hold_receive();
+        channel.set_needs_advance(true);
     }
 
     #[inline]

@@ -111,11 +111,11 @@ impl<P: Provider> Core<P> {
     pub(super) fn on_connected(&mut self, id: HandleId, data: Vec<u8>) {
         let Some(index) = self.channels.find(id) else { return };
         let channel = &mut self.channels[index];
-        if channel.phase != Phase::Opening || !channel.has_endpoint {
+        if channel.phase() != Phase::Opening || !channel.has_endpoint {
             return;
         }
         tracing::debug!(channel = ?id, peer = ?channel.peer, "connected");
-        channel.phase = Phase::Open;
+        channel.enter(Phase::Open);
         self.local_addresses.on_connected(&self.provider, channel);
         if channel.connecting.take().is_some() {
             channel.peer_data = data;
@@ -129,7 +129,7 @@ impl<P: Provider> Core<P> {
 
     pub(super) fn on_channel_error(&mut self, index: usize, raw: RawError, data: Vec<u8>) {
         let channel = &mut self.channels[index];
-        if channel.phase != Phase::Opening {
+        if channel.phase() != Phase::Opening {
             return self.on_failure(
                 index,
                 self.properties.dialect.decode_control(Step::Connected, raw, &[]),
@@ -192,7 +192,7 @@ impl<P: Provider> Core<P> {
                 };
                 earlier.unwrap_or(silent.at(Step::Connect))
             }
-            None if channel.phase == Phase::Opening => cause::CONNECT_TIMEOUT.at(Step::Accept),
+            None if channel.phase() == Phase::Opening => cause::CONNECT_TIMEOUT.at(Step::Accept),
             None => cause::CLOSE_TIMEOUT.at(Step::Close),
         };
         self.give_up_connecting(index, failure);

@@ -3,8 +3,11 @@
 
 use crate::Event;
 
-/// EventSlot for one more event in a list.
-pub(super) struct EventSlot<'a>(&'a mut Vec<Event>);
+/// Room for one more event in a list.
+pub(super) struct EventSlot<'a> {
+    events: &'a mut Vec<Event>,
+    len: usize,
+}
 
 impl<'a> EventSlot<'a> {
     #[inline(always)]
@@ -12,18 +15,22 @@ impl<'a> EventSlot<'a> {
         if events.len() == events.capacity() {
             grow(events);
         }
-        Self(events)
+        Self { len: events.len(), events }
+    }
+
+    /// Like `make`, but never grows the list.
+    #[inline(always)]
+    pub(super) fn spare(events: &'a mut Vec<Event>) -> Option<Self> {
+        (events.len() != events.capacity()).then_some(Self { len: events.len(), events })
     }
 
     #[inline(always)]
-    pub(super) fn fill(self, event: Event) -> &'a mut Event {
-        let len = self.0.len();
-        // SAFETY: `make` left capacity for one more, and has held the only reference since.
+    pub(super) fn fill(self, event: Event) {
+        let Self { events, len } = self;
+        // SAFETY: there was capacity for one more, and this has held the only reference since.
         unsafe {
-            let place = self.0.as_mut_ptr().add(len);
-            place.write(event);
-            self.0.set_len(len + 1);
-            &mut *place
+            events.as_mut_ptr().add(len).write(event);
+            events.set_len(len + 1);
         }
     }
 }

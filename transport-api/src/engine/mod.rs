@@ -35,7 +35,7 @@ use self::state::properties::Properties;
 use self::state::receive_pools::ReceivePools;
 use self::state::regions::Regions;
 use self::state::timers::Timers;
-use crate::provider::{Batch, ControlEvent, Provider};
+use crate::provider::{Batch, ControlEvent, Polled, Provider};
 use crate::{Event, EventKind, HandleId, Step, Time, TransportCounters, TransportInfo};
 
 /// Entries taken from the event queue in one poll.
@@ -79,26 +79,91 @@ impl<P: Provider> Core<P> {
         }
     }
 
+    /// The two usual polls, which find nothing or one plain completion, end here with no call.
     #[inline(always)]
     fn poll(&mut self, events: &mut Vec<Event>) -> usize {
-        let before = events.len();
-        self.schedule.begin_poll();
+        if self.mailbox.unread() | self.events.len() | self.batch.len() != 0 {
+            return self.poll_with_backlog(events);
+        }
+        // It is empty already, but now the compiler knows that too.
+        self.batch.clear();
+        match self.provider.read_completions(&mut self.batch) {
+            Polled::Empty => {
+                self.schedule.disarm();
+                self.schedule.count_empty_poll();
+                self.end_usual_poll(0, events)
+            }
+            Polled::Entries => {
+                if !self.complete_lone(events) {
+                    return self.poll_on(Polled::Entries, events);
+                }
+                self.schedule.end_idleness();
+                self.end_usual_poll(1, events)
+            }
+            failure => self.poll_on(failure, events),
+        }
+    }
+
+    #[inline(always)]
+    fn end_usual_poll(&mut self, emitted: usize, events: &mut Vec<Event>) -> usize {
+        let tick = self.provider.coarse_now();
+        if self.schedule.has_chores(tick) {
+            return emitted + self.end_poll_with_chores(tick, events);
+        }
+        emitted
+    }
+
+    /// A poll that begins with messages, events or entries waiting.
+    #[inline(never)]
+    fn poll_with_backlog(&mut self, events: &mut Vec<Event>) -> usize {
+        self.schedule.disarm();
         if self.mailbox.has_messages() {
             self.read_mailbox();
         }
-        if self.read_completions(Some(events)) {
+        let found_work = self.read_completions();
+        self.end_poll(found_work, events)
+    }
+
+    /// The rest of a poll that has read anything else.
+    #[inline(never)]
+    fn poll_on(&mut self, polled: Polled, events: &mut Vec<Event>) -> usize {
+        self.schedule.disarm();
+        let before = events.len();
+        let found_work = self.on_polled(polled, Some(events));
+        events.len() - before + self.end_poll(found_work, events)
+    }
+
+    #[inline(always)]
+    fn end_poll(&mut self, found_work: bool, events: &mut Vec<Event>) -> usize {
+        if found_work {
             self.schedule.found_work();
         } else {
             self.schedule.count_empty_poll();
         }
         let tick = self.provider.coarse_now();
+        if self.schedule.has_chores(tick) {
+            return self.end_poll_with_chores(tick, events);
+        }
+        self.hand_over(events)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn end_poll_with_chores(&mut self, tick: Time, events: &mut Vec<Event>) -> usize {
         if self.schedule.service_is_due(tick) {
             self.service(tick);
         }
         if self.schedule.has_deferred() {
             self.do_deferred();
         }
-        if !self.events.is_empty() {
+        self.hand_over(events)
+    }
+
+    /// Moves the events that wait to the caller's list, and returns how many they were.
+    #[inline(always)]
+    fn hand_over(&mut self, events: &mut Vec<Event>) -> usize {
+        let count = self.events.len();
+        if count > 0 {
             self.schedule.found_work();
             if events.is_empty() {
                 std::mem::swap(events, &mut self.events);
@@ -106,7 +171,7 @@ impl<P: Provider> Core<P> {
                 events.append(&mut self.events);
             }
         }
-        events.len() - before
+        count
     }
 
     /// The part of a poll that costs system calls, and so does not run every time.

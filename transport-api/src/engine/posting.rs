@@ -7,8 +7,12 @@
 //!    them until the completion was read or the endpoint was closed. If closing fails they leak.
 //!    They count as posted before the call, which may take them and then panic.
 //! 3. While they are there they keep their memory mapped and their region registered.
+//!
+//! A plain send or receive asks its queue only for granted room. That stands for the checks of the
+//! channel's phase, depth and held receives, and is revoked when the phase changes or one is held.
 
 use std::collections::VecDeque;
+use std::hint::cold_path;
 
 use super::Core;
 use super::event_slot::EventSlot;
@@ -57,18 +61,18 @@ impl Segments {
 impl<P: Provider> Core<P> {
     /// Whether a queue takes one more operation now.
     #[inline(always)]
-    fn admits(&self, index: usize, queue: Queue) -> bool {
+    fn admits(&mut self, index: usize, queue: Queue) -> bool {
+        self.channel_admits(index, queue) && !self.budgets.of(queue).is_spent()
+    }
+
+    /// The same, if the budget allows.
+    #[inline(always)]
+    fn channel_admits(&self, index: usize, queue: Queue) -> bool {
         let channel = &self.channels[index];
         channel.takes(queue)
             && match queue {
-                Queue::Send => {
-                    channel.sends.len() < self.properties.limits.send_depth
-                        && !self.budgets.send.is_spent()
-                }
-                Queue::Receive => {
-                    channel.receives.len() < self.properties.limits.receive_depth
-                        && !self.budgets.receive.is_spent()
-                }
+                Queue::Send => channel.sends.len() < self.properties.limits.send_depth,
+                Queue::Receive => channel.receives.len() < self.properties.limits.receive_depth,
             }
     }
 
@@ -118,42 +122,94 @@ impl<P: Provider> Core<P> {
         token: u64,
         mode: SendMode,
     ) -> Result<(), Refused<Buffer>> {
+        let message = buffer.contents();
+        if let Some(channel) = self.channels.get_mut(index)
+            && self.properties.may_send(&buffer)
+        {
+            if message.len < self.properties.inject_below
+                && channel.next_charge <= INJECT_RUN
+                && self.budgets.send.is_half_free()
+            {
+                if self.channel_admits(index, Queue::Send) {
+                    return self.inject(index, buffer, token);
+                }
+            } else if let Some(vacancy) = channel.sends.granted_vacancy()
+                && !self.budgets.send.is_spent()
+            {
+                let op = vacancy.id;
+                let charge = std::mem::replace(&mut channel.next_charge, 1);
+                vacancy.fill(Payload::Buffer(buffer), token, charge);
+                self.budgets.send.charge(1);
+                let message = std::slice::from_ref(&message);
+                let message = if message[0].len == 0 { &[] } else { message };
+                // SAFETY: facts 1 to 3 above.
+                if let Err(raw) = unsafe { self.provider.send(channel.id, message, mode, op) } {
+                    return Err(self.take_send_back(index, raw));
+                }
+                self.schedule.wake_if_armed();
+                return Ok(());
+            }
+        }
+        cold_path();
+        self.send_without_room(index, buffer, token, mode)?;
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn inject(&mut self, index: usize, buffer: Buffer, token: u64) -> Result<(), Refused<Buffer>> {
+        let (channel, message) = (&mut self.channels[index], buffer.contents());
+        // SAFETY: fact 1 above; the buffer is alive during the call.
+        if let Err(raw) = unsafe { self.provider.inject(channel.id, message) } {
+            return Err(self.inject_failed(index, buffer, raw));
+        }
+        channel.next_charge += 1;
+        self.budgets.send.charge(1);
+        if channel.sends.is_empty()
+            && let Some(slot) = EventSlot::spare(&mut self.events)
+        {
+            channel.count_sent(message.len);
+            let sent = EventKind::Sent(Completion::new(buffer, token, Ok(())));
+            slot.fill(Event::new(channel.id, channel.context, sent));
+        } else {
+            self.keep_injected(index, buffer, token);
+        }
+        self.schedule.wake_if_armed();
+        Ok(())
+    }
+
+    /// Has the event of an injected message follow those of earlier sends.
+    #[inline(never)]
+    fn keep_injected(&mut self, index: usize, buffer: Buffer, token: u64) {
+        let channel = &mut self.channels[index];
+        if channel.sends.is_empty() {
+            channel.count_sent(buffer.contents().len);
+            self.emit(index, EventKind::Sent(Completion::new(buffer, token, Ok(()))));
+        } else {
+            channel.sends.push_done(Payload::Buffer(buffer), token);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn inject_failed(&mut self, index: usize, buffer: Buffer, raw: RawError) -> Refused<Buffer> {
+        Refused::new(buffer, self.post_failed(index, Step::Send, raw))
+    }
+
+    /// Makes the checks that granted room stands for, grants it, and tries again.
+    #[cold]
+    #[inline(never)]
+    fn send_without_room(
+        &mut self,
+        index: usize,
+        buffer: Buffer,
+        token: u64,
+        mode: SendMode,
+    ) -> Result<(), Refused<Buffer>> {
         if !(self.properties.may_send(&buffer) && self.admits(index, Queue::Send)) {
             return Err(self.refuse_send(index, buffer));
         }
-        let message = buffer.contents();
-        let channel = &mut self.channels[index];
-        if message.len < self.properties.inject_below
-            && channel.injected < INJECT_RUN
-            && self.budgets.send.is_half_free()
-        {
-            // SAFETY: fact 1 above; the buffer is alive during the call.
-            if let Err(raw) = unsafe { self.provider.inject(channel.id, message) } {
-                return Err(Refused::new(buffer, self.post_failed(index, Step::Send, raw)));
-            }
-            channel.injected += 1;
-            if channel.sends.is_empty() {
-                channel.count_sent(message.len);
-                let space = EventSlot::make(&mut self.events);
-                let sent = EventKind::Sent(Completion::new(buffer, token, Ok(())));
-                space.fill(Event::new(channel.id, channel.context, sent));
-            } else {
-                channel.sends.push_done(Payload::Buffer(buffer), token);
-            }
-        } else {
-            let vacancy = channel.sends.vacancy();
-            let op = vacancy.id;
-            vacancy.fill(Payload::Buffer(buffer), token, 1 + std::mem::take(&mut channel.injected));
-            let message = std::slice::from_ref(&message);
-            let message = if message[0].len == 0 { &[] } else { message };
-            // SAFETY: facts 1 to 3 above.
-            if let Err(raw) = unsafe { self.provider.send(channel.id, message, mode, op) } {
-                return Err(self.take_send_back(index, raw));
-            }
-        }
-        self.budgets.send.charge(1);
-        self.schedule.wake_if_armed();
-        Ok(())
+        self.channels[index].sends.grant_room(self.properties.limits.send_depth);
+        self.send(index, buffer, token, mode)
     }
 
     /// Undoes the newest send, which the provider has refused.
@@ -165,7 +221,9 @@ impl<P: Provider> Core<P> {
         else {
             unreachable!("`send` has just put it there");
         };
-        channel.injected = charge - 1;
+        channel.next_charge = charge;
+        // This room was there a moment ago, so it is no news to those who wait.
+        let _ = self.budgets.send.refund(1);
         Refused::new(buffer, self.post_failed(index, Step::Send, raw))
     }
 
@@ -213,7 +271,7 @@ impl<P: Provider> Core<P> {
         let channel = &mut self.channels[index];
         let vacancy = channel.sends.vacancy();
         let (id, op, segments) = (channel.id, vacancy.id, segments.as_slice());
-        vacancy.fill(payload, token, 1 + std::mem::take(&mut channel.injected));
+        vacancy.fill(payload, token, std::mem::replace(&mut channel.next_charge, 1));
         self.budgets.send.charge(1);
         // SAFETY: facts 1 to 3 above.
         let posted = unsafe {
@@ -244,9 +302,8 @@ impl<P: Provider> Core<P> {
         else {
             unreachable!("`transfer` has just put it there");
         };
-        channel.injected = charge - 1;
+        channel.next_charge = charge;
         let peer = channel.peer;
-        // This room was there a moment ago, so it is no news to those who wait.
         let _ = self.budgets.send.refund(1);
         Refused::new(parts, self.post_failed(index, step, raw).with_peer(peer))
     }
@@ -287,25 +344,45 @@ impl<P: Provider> Core<P> {
         buffer: Buffer,
         token: u64,
     ) -> Result<(), Refused<Buffer>> {
-        if !(self.properties.may_use(buffer.stamp(), Access::RECEIVE)
-            && self.admits(index, Queue::Receive))
+        if let Some(channel) = self.channels.get_mut(index)
+            && self.properties.may_receive(&buffer)
+            && let Some(vacancy) = channel.receives.granted_vacancy()
+            && !self.budgets.receive.is_spent()
         {
-            return Err(self.refuse_receive(index, buffer));
-        }
-        let channel = &mut self.channels[index];
-        if channel.phase == Phase::Open && channel.receives_held == 0 {
-            let (vacancy, space) = (channel.receives.vacancy(), [buffer.whole()]);
-            let op = vacancy.id;
+            let (op, space) = (vacancy.id, [buffer.whole()]);
             vacancy.fill(Payload::Buffer(buffer), token, 1);
             self.budgets.receive.charge(1);
             // SAFETY: facts 1 to 3 above.
             if let Err(raw) = unsafe { self.provider.receive(channel.id, &space, op) } {
-                channel.receives_held = 1;
+                channel.hold_receive();
                 self.own_post_failed(index, Step::Receive, raw);
             }
-        } else {
-            self.queue_receive(index, Payload::Buffer(buffer), token);
+            self.schedule.wake_if_armed();
+            return Ok(());
         }
+        cold_path();
+        self.receive_without_room(index, buffer, token)?;
+        Ok(())
+    }
+
+    /// Like `send_without_room`.
+    #[cold]
+    #[inline(never)]
+    fn receive_without_room(
+        &mut self,
+        index: usize,
+        buffer: Buffer,
+        token: u64,
+    ) -> Result<(), Refused<Buffer>> {
+        if !(self.properties.may_receive(&buffer) && self.admits(index, Queue::Receive)) {
+            return Err(self.refuse_receive(index, buffer));
+        }
+        let channel = &mut self.channels[index];
+        if channel.phase() == Phase::Open && channel.receives_held == 0 {
+            channel.receives.grant_room(self.properties.limits.receive_depth);
+            return self.receive(index, buffer, token);
+        }
+        self.queue_receive(index, Payload::Buffer(buffer), token);
         self.schedule.wake_if_armed();
         Ok(())
     }
@@ -326,7 +403,7 @@ impl<P: Provider> Core<P> {
     }
 
     pub(super) fn receive_pooled(&mut self, index: usize, buffer: Buffer) {
-        if self.properties.may_use(buffer.stamp(), Access::RECEIVE) {
+        if self.properties.may_receive(&buffer) {
             self.queue_receive(index, Payload::Pooled(buffer), 0);
         }
     }
@@ -335,7 +412,7 @@ impl<P: Provider> Core<P> {
     fn queue_receive(&mut self, index: usize, payload: Payload, token: u64) {
         let channel = &mut self.channels[index];
         channel.receives.vacancy().fill(payload, token, 1);
-        channel.receives_held += 1;
+        channel.hold_receive();
         self.budgets.receive.charge(1);
         self.post_held_receives(index);
     }
@@ -347,7 +424,9 @@ impl<P: Provider> Core<P> {
         // A pooled buffer can be one more than the depth, and then waits for a completion.
         let beyond_depth =
             channel.receives.len().saturating_sub(self.properties.limits.receive_depth);
-        channel.needs_advance |= beyond_depth > 0;
+        if beyond_depth > 0 {
+            channel.set_needs_advance(true);
+        }
         while channel.receives_held > beyond_depth && channel.is_live() {
             let (id, op) = channel.receives.nth_newest(channel.receives_held);
             channel.receives_held -= 1;
@@ -364,7 +443,7 @@ impl<P: Provider> Core<P> {
                 }
             };
             if let Err(raw) = posted {
-                channel.receives_held += 1;
+                channel.hold_receive();
                 return self.own_post_failed(index, Step::Receive, raw);
             }
         }

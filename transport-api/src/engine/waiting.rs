@@ -34,7 +34,7 @@ impl<P: Provider> Core<P> {
                 Purpose::Deadline(index) => self.on_deadline(index),
                 Purpose::Retry(index) => {
                     self.channels[index].retry = None;
-                    match self.channels[index].phase {
+                    match self.channels[index].phase() {
                         Phase::Opening => self.attempt(index),
                         _ => self.on_retry_due(index),
                     }

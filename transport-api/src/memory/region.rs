@@ -17,6 +17,18 @@ pub(crate) struct Stamp {
     pub(crate) owner: u64,
     pub(crate) descriptor: usize,
     pub(crate) access: Access,
+    /// The owner if it may send from the memory, or else 0. One comparison then checks both.
+    pub(crate) sender: u64,
+    /// Likewise for receives.
+    pub(crate) receiver: u64,
+}
+
+impl Stamp {
+    pub(crate) fn new(owner: u64, descriptor: usize, access: Access) -> Self {
+        let owner_with = |right| if access.contains(right) { owner } else { 0 };
+        let (sender, receiver) = (owner_with(Access::SEND), owner_with(Access::RECEIVE));
+        Self { owner, descriptor, access, sender, receiver }
+    }
 }
 
 #[derive(Debug)]
@@ -142,7 +154,7 @@ impl Region {
     }
 
     fn without_owner(backing: Backing) -> Self {
-        Self::new(backing, Stamp { owner: 0, descriptor: 0, access: Access::LOCAL }, None, None)
+        Self::new(backing, Stamp::new(0, 0, Access::LOCAL), None, None)
     }
 
     fn registration(&self) -> Result<&Arc<Registration>, Error> {

@@ -25,43 +25,55 @@ impl Budgets {
 
 /// The share of the completion queue that one direction of all channels may use.
 pub(crate) struct Budget {
-    size: usize,
-    used: usize,
+    /// How many are free, less one. A refund that ends its being spent then carries.
+    spare: isize,
+    /// `spare` when half is used.
+    half: isize,
     /// Channels that were refused because it was spent.
     waiting: VecDeque<HandleId>,
 }
 
 impl Budget {
     fn new(size: usize) -> Self {
-        Self { size, used: 0, waiting: VecDeque::new() }
+        Self {
+            spare: size as isize - 1,
+            half: size.div_ceil(2) as isize - 1,
+            waiting: VecDeque::new(),
+        }
     }
 
     #[inline]
     pub(crate) fn free(&self) -> usize {
-        self.size.saturating_sub(self.used)
+        (self.spare + 1).max(0) as usize
     }
 
     #[inline]
     pub(crate) fn is_spent(&self) -> bool {
-        self.used >= self.size
+        self.spare < 0
     }
 
     /// Injected messages stay charged until a later send completes, which may be never. Keeping
     /// them to half means that a spent budget always has completions to come.
     #[inline]
     pub(crate) fn is_half_free(&self) -> bool {
-        self.used < self.size / 2
+        self.spare > self.half
     }
 
     #[inline]
     pub(crate) fn charge(&mut self, operations: usize) {
-        self.used += operations;
+        self.spare -= operations as isize;
     }
 
-    /// Returns whether channels wait for it.
+    /// Returns whether this ends its being spent while channels wait. From then on,
+    /// `has_room_for_waiting` keeps them in mind.
     #[inline]
     pub(crate) fn refund(&mut self, operations: usize) -> bool {
-        self.used -= operations;
+        let (spare, reopened) = (self.spare as usize).overflowing_add(operations);
+        self.spare = spare as isize;
+        if !reopened {
+            return false;
+        }
+        std::hint::cold_path();
         !self.waiting.is_empty()
     }
 

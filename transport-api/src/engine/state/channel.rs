@@ -67,11 +67,12 @@ pub(crate) struct PoolShare {
 }
 
 pub(crate) struct ChannelState {
-    pub(crate) phase: Phase,
-    /// Set when a completion must be followed by `advance`.
-    pub(crate) needs_advance: bool,
-    /// Messages injected since the last send that has a completion.
-    pub(crate) injected: u8,
+    phase: Phase,
+    /// Set when a completion must be followed by `advance`, as in every phase but `Open`.
+    needs_advance: bool,
+    /// What the next send that has a completion holds of the budget: one for itself, and one for
+    /// each message injected since the last.
+    pub(crate) next_charge: u8,
     pub(crate) id: HandleId,
     pub(crate) context: u64,
     pub(crate) sends: OpQueue,
@@ -106,8 +107,8 @@ impl ChannelState {
     pub(crate) fn new(id: HandleId, context: u64, peer: Option<SocketAddr>) -> Self {
         Self {
             phase: Phase::Opening,
-            needs_advance: false,
-            injected: 0,
+            needs_advance: true,
+            next_charge: 1,
             id,
             context,
             sends: OpQueue::new(id, Queue::Send),
@@ -133,18 +134,54 @@ impl ChannelState {
         }
     }
 
+    /// What a free place holds.
+    pub(super) fn vacant() -> Self {
+        Self { phase: Phase::Closed, ..Self::new(HandleId::TRANSPORT, 0, None) }
+    }
+
+    #[inline]
+    pub(super) fn is_vacant(&self) -> bool {
+        self.id == HandleId::TRANSPORT
+    }
+
+    #[inline]
+    pub(crate) fn phase(&self) -> Phase {
+        self.phase
+    }
+
+    /// Changes the phase, and ends the shortcuts that rested on the old one.
+    pub(crate) fn enter(&mut self, phase: Phase) {
+        self.phase = phase;
+        self.set_needs_advance(true);
+        self.sends.revoke_room();
+        self.receives.revoke_room();
+    }
+
+    #[inline]
+    pub(crate) fn needs_advance(&self) -> bool {
+        self.needs_advance
+    }
+
+    #[inline]
+    pub(crate) fn set_needs_advance(&mut self, needed: bool) {
+        self.needs_advance = needed;
+        self.sends.expect_in_order(!needed);
+        self.receives.expect_in_order(!needed);
+    }
+
+    /// Notes that the provider lacks the newest receive. Later ones must queue behind it.
+    #[inline]
+    pub(crate) fn hold_receive(&mut self) {
+        self.receives_held += 1;
+        self.receives.revoke_room();
+    }
+
     #[inline]
     pub(crate) fn queue(&mut self, queue: Queue) -> &mut OpQueue {
         match queue {
             Queue::Send => &mut self.sends,
             Queue::Receive => &mut self.receives,
         }
-    }
-
-    /// Whether a completion calls for nothing but its event.
-    #[inline]
-    pub(crate) fn is_quiet(&self) -> bool {
-        self.phase == Phase::Open && !self.needs_advance
     }
 
     #[inline]

@@ -3,8 +3,6 @@
 use std::net::SocketAddr;
 use std::ops::{Index, IndexMut};
 
-use slab::Slab;
-
 use super::channel::{ChannelState, Phase};
 use crate::error::cause;
 use crate::provider::OpId;
@@ -12,7 +10,9 @@ use crate::{Counters, Error, HandleId, Step};
 
 #[derive(Default)]
 pub(crate) struct Channels {
-    all: Slab<ChannelState>,
+    /// A free place holds a closed channel, so that the data path need not ask whether it is free.
+    all: Vec<ChannelState>,
+    free_places: Vec<usize>,
     /// Those whose endpoint is stopped, and whose buffers the next poll gives back.
     reaping: Vec<usize>,
     /// Of the channels that were freed.
@@ -45,22 +45,39 @@ impl Channels {
         if self.is_shut_down {
             return Err(cause::TRANSPORT_CLOSED.at(step));
         }
-        if self.all.len() >= most {
+        if self.len() >= most {
             return Err(cause::TOO_MANY_CHANNELS.at(step).sizes(most, 0));
         }
-        let id = self.new_id(self.all.vacant_key());
-        self.all.insert(ChannelState::new(id, context, peer));
+        let index = self.free_places.pop().unwrap_or_else(|| {
+            self.all.push(ChannelState::vacant());
+            self.all.len() - 1
+        });
+        let id = self.new_id(index);
+        self.all[index] = ChannelState::new(id, context, peer);
         Ok(id)
     }
 
     pub(crate) fn free(&mut self, index: usize) {
-        self.past_traffic += self.all.remove(index).counters;
+        let freed = std::mem::replace(&mut self.all[index], ChannelState::vacant());
+        assert!(!freed.is_vacant(), "a channel is freed once");
+        self.free_places.push(index);
+        self.past_traffic += freed.counters;
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.all.len()
+        self.all.len() - self.free_places.len()
     }
 
+    #[inline]
+    fn get(&self, index: usize) -> Option<&ChannelState> {
+        self.all.get(index).filter(|channel| !channel.is_vacant())
+    }
+
+    fn iter(&self) -> impl Iterator<Item = &ChannelState> {
+        self.all.iter().filter(|channel| !channel.is_vacant())
+    }
+
+    /// A channel, or the closed one in a free place.
     #[inline(always)]
     pub(crate) fn get_mut(&mut self, index: usize) -> Option<&mut ChannelState> {
         self.all.get_mut(index)
@@ -68,22 +85,22 @@ impl Channels {
 
     /// The index of a channel, unless it was freed.
     pub(crate) fn find(&self, id: HandleId) -> Option<usize> {
-        self.all.get(id.index()).filter(|channel| channel.id == id).map(|_| id.index())
+        self.get(id.index()).filter(|channel| channel.id == id).map(|_| id.index())
     }
 
     /// The index of an operation's channel, unless the entry outlived it.
     #[inline]
     pub(crate) fn owner_of(&self, op: OpId) -> Option<usize> {
         let index = op.channel_index();
-        self.all.get(index).filter(|channel| op.belongs_to(channel.id)).map(|_| index)
+        self.get(index).filter(|channel| op.belongs_to(channel.id)).map(|_| index)
     }
 
     pub(crate) fn indices(&self, wanted: impl Fn(&ChannelState) -> bool) -> Vec<usize> {
-        self.all.iter().filter(|(_, channel)| wanted(channel)).map(|(index, _)| index).collect()
+        self.iter().filter(|channel| wanted(channel)).map(|channel| channel.id.index()).collect()
     }
 
     pub(crate) fn begin_reaping(&mut self, index: usize) {
-        self.all[index].phase = Phase::Reaping;
+        self.all[index].enter(Phase::Reaping);
         self.reaping.push(index);
     }
 
@@ -97,21 +114,17 @@ impl Channels {
 
     /// The latest fence that every endpoint has completed, if it wanted it.
     pub(crate) fn fenced(&self) -> u64 {
-        let unfenced =
-            self.all.iter().filter_map(|(_, ChannelState { has_endpoint, fences, .. })| {
-                (*has_endpoint && fences.wanted > fences.done).then_some(fences.done)
-            });
+        let unfenced = self.iter().filter_map(|ChannelState { has_endpoint, fences, .. }| {
+            (*has_endpoint && fences.wanted > fences.done).then_some(fences.done)
+        });
         unfenced.min().unwrap_or(u64::MAX)
     }
 
     /// How many have yet to emit `Closed`, and the traffic of all that there ever were.
     pub(crate) fn totals(&self) -> (u64, Counters) {
         let mut traffic = self.past_traffic;
-        self.all.iter().for_each(|(_, channel)| traffic += channel.counters());
-        (
-            self.all.iter().filter(|(_, channel)| channel.phase != Phase::Closed).count() as u64,
-            traffic,
-        )
+        self.iter().for_each(|channel| traffic += channel.counters());
+        (self.iter().filter(|channel| channel.phase() != Phase::Closed).count() as u64, traffic)
     }
 
     pub(crate) fn refuse_new(&mut self) {
@@ -120,11 +133,11 @@ impl Channels {
 
     /// Whether no endpoint is open, and none can be made.
     pub(crate) fn are_closed_for_good(&self) -> bool {
-        self.is_shut_down && self.all.iter().all(|(_, channel)| !channel.has_endpoint)
+        self.is_shut_down && self.iter().all(|channel| !channel.has_endpoint)
     }
 
     pub(crate) fn leak_operations(&mut self) {
-        self.all.iter_mut().for_each(|(_, channel)| channel.leak_operations());
+        self.all.iter_mut().for_each(ChannelState::leak_operations);
     }
 }
 

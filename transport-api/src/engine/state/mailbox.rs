@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use crate::memory::Released;
-use crate::sync::atomic::AtomicBool;
+use crate::sync::atomic::AtomicU64;
 use crate::sync::atomic::Ordering::Relaxed;
 use crate::sync::{Mutex, lock};
 
@@ -15,14 +15,14 @@ pub(crate) enum Dropped {
 
 pub(crate) struct Mailbox {
     /// Changes only under the lock. The waker orders it for a sleeping reader.
-    has_messages: AtomicBool,
+    unread: AtomicU64,
     messages: Mutex<Vec<Dropped>>,
     waker: Waker,
 }
 
 impl Mailbox {
     pub(crate) fn new(waker: Waker) -> Self {
-        Self { has_messages: AtomicBool::new(false), messages: Mutex::default(), waker }
+        Self { unread: AtomicU64::new(0), messages: Mutex::default(), waker }
     }
 
     /// Posts one message, or drops it if the engine is gone.
@@ -32,20 +32,25 @@ impl Mailbox {
             let Some(mailbox) = mailbox.upgrade() else { return };
             let mut messages = lock(&mailbox.messages);
             messages.push(message);
-            mailbox.has_messages.store(true, Relaxed);
+            mailbox.unread.store(messages.len() as u64, Relaxed);
             drop(messages);
             mailbox.waker.wake_by_ref();
         }
     }
 
     #[inline]
+    pub(crate) fn unread(&self) -> usize {
+        self.unread.load(Relaxed) as usize
+    }
+
+    #[inline]
     pub(crate) fn has_messages(&self) -> bool {
-        self.has_messages.load(Relaxed)
+        self.unread() > 0
     }
 
     pub(crate) fn take(&self) -> Vec<Dropped> {
         let mut messages = lock(&self.messages);
-        self.has_messages.store(false, Relaxed);
+        self.unread.store(0, Relaxed);
         std::mem::take(&mut messages)
     }
 }

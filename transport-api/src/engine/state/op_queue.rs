@@ -4,6 +4,8 @@ use crate::provider::OpId;
 use crate::{Buffer, Completion, Error, EventKind, HandleId, Parts, Queue, RawError, Step};
 
 const FEWEST_SLOTS: usize = 4;
+/// No operation has this id.
+const NO_ID: OpId = OpId(u64::MAX);
 
 /// What an operation holds, and with that, what kind it is.
 pub(crate) enum Payload {
@@ -108,8 +110,12 @@ pub(crate) struct OpQueue {
     mask: u32,
     /// The id of sequence number 0.
     base: OpId,
+    /// The id of the oldest operation, while its completion calls for nothing but its event.
+    expected: OpId,
     first: u32,
     next: u32,
+    /// Below this length, a post needs no check of its channel and no more slots.
+    room: u32,
     /// How many operations have an outcome.
     ended: u32,
     /// An operation was refused for want of room, and no `Room` event has followed yet.
@@ -135,11 +141,22 @@ impl Vacancy<'_> {
     }
 }
 
+/// The queue to ask whether it expects `id`.
+///
+/// This goes by the lowest bit above the sequence number. An expected id that counts past the last
+/// sequence number flips that bit, and so matches nothing until it is set anew.
+#[inline(always)]
+pub(crate) fn queue_to_ask(id: OpId) -> Queue {
+    if id.0 & (u64::from(OpId::SEQUENCE_MASK) + 1) != 0 { Queue::Send } else { Queue::Receive }
+}
+
 impl OpQueue {
     pub(crate) fn new(channel: HandleId, queue: Queue) -> Self {
         Self {
             slots: Box::default(),
             base: OpId::new(channel, Some(queue), 0),
+            expected: NO_ID,
+            room: 0,
             mask: 0,
             first: 0,
             next: 0,
@@ -172,6 +189,29 @@ impl OpQueue {
     #[inline]
     fn slot_of(&self, sequence: u32) -> usize {
         (sequence & self.mask) as usize
+    }
+
+    /// The next place, if some of the room that was granted is left.
+    #[inline(always)]
+    pub(crate) fn granted_vacancy(&mut self) -> Option<Vacancy<'_>> {
+        if self.next.wrapping_sub(self.first) >= self.room {
+            return None;
+        }
+        let (id, slot) = (self.id(self.next), self.slot_of(self.next));
+        Some(Vacancy { id, slot: self.slots.get_mut(slot)?, next: &mut self.next })
+    }
+
+    /// Grants room for one more operation, and for `depth` in all as far as there are slots.
+    pub(crate) fn grant_room(&mut self, depth: usize) {
+        if self.len() >= self.slots.len() {
+            self.grow();
+        }
+        self.room = depth.clamp(self.len() + 1, self.slots.len()) as u32;
+    }
+
+    #[inline]
+    pub(crate) fn revoke_room(&mut self) {
+        self.room = 0;
     }
 
     #[inline(always)]
@@ -224,6 +264,7 @@ impl OpQueue {
         if let Some(op) = &mut self.slots[self.slot_of(id.sequence())] {
             op.outcome = outcome;
             self.ended += 1;
+            self.expected = NO_ID;
         }
     }
 
@@ -232,6 +273,7 @@ impl OpQueue {
         let op = self.slots.get_mut(self.slot_of(self.first))?.take()?;
         self.first = self.first.wrapping_add(1);
         self.ended -= u32::from(!matches!(op.outcome, Outcome::Pending));
+        self.expected = NO_ID;
         Some(op)
     }
 
@@ -243,24 +285,31 @@ impl OpQueue {
         Some(op)
     }
 
-    /// The buffer of `id`, if it is the oldest, holds a plain one, and no operation has an outcome.
+    /// Lets operations leave through `pop_expected`, unless one has an outcome.
+    #[inline]
+    pub(crate) fn expect_in_order(&mut self, allowed: bool) {
+        self.expected = if allowed && self.ended == 0 { self.id(self.first) } else { NO_ID };
+    }
+
+    /// The buffer of `id`, if it is expected and holds a plain one.
     #[inline(always)]
-    pub(crate) fn oldest_buffer(&self, id: OpId) -> Option<&Buffer> {
-        if id != self.id(self.first) || self.ended > 0 {
+    pub(crate) fn expected_buffer(&self, id: OpId) -> Option<&Buffer> {
+        if id != self.expected {
             return None;
         }
-        match self.slots.get(self.slot_of(self.first))? {
+        match self.slots.get(self.slot_of(id.0 as u32))? {
             Some(Op { payload: Payload::Buffer(buffer), .. }) => Some(buffer),
             _ => None,
         }
     }
 
-    /// Takes the [`oldest_buffer`](Self::oldest_buffer), with its token and charge.
+    /// Takes the [`expected_buffer`](Self::expected_buffer), with its token and charge.
     #[inline(always)]
-    pub(crate) fn pop_buffer(&mut self) -> (Buffer, u64, u8) {
-        match self.slots[self.slot_of(self.first)].take() {
+    pub(crate) fn pop_expected(&mut self, id: OpId) -> (Buffer, u64, u8) {
+        match self.slots[self.slot_of(id.0 as u32)].take() {
             Some(Op { payload: Payload::Buffer(buffer), token, charge, .. }) => {
                 self.first = self.first.wrapping_add(1);
+                self.expected = OpId(self.expected.0.wrapping_add(1));
                 (buffer, token, charge)
             }
             other => {
@@ -289,6 +338,7 @@ impl OpQueue {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::{MemoryRegion, Region};
 
     fn push(queue: &mut OpQueue, token: u64) -> OpId {
         let vacancy = queue.vacancy();
@@ -313,6 +363,46 @@ mod tests {
             assert!(left.map(|op| op.token).eq(0..20));
             assert!(queue.is_empty());
         }
+    }
+
+    #[test]
+    fn no_id_is_expected_by_mistake_when_sequence_numbers_wrap() {
+        let first = OpId::SEQUENCE_MASK;
+        for kind in [Queue::Send, Queue::Receive] {
+            let mut queue =
+                OpQueue { first, next: first, ..OpQueue::new(HandleId::new(1, 1), kind) };
+            let pool = Region::unregistered(vec![0; 2].into()).pool(0..2, 1).unwrap();
+            let [last, wrapped] = [(); 2].map(|()| {
+                let vacancy = queue.vacancy();
+                let id = vacancy.id;
+                vacancy.fill(Payload::Buffer(pool.take().unwrap()), 0, 1);
+                id
+            });
+            assert_eq!([last, wrapped].map(queue_to_ask), [kind; 2]);
+            queue.expect_in_order(true);
+            assert!(queue.expected_buffer(wrapped).is_none());
+            assert!(queue.expected_buffer(last).is_some());
+            queue.pop_expected(last);
+            assert_ne!(queue_to_ask(queue.expected), kind);
+            assert!(queue.pending(wrapped).is_some());
+            queue.expect_in_order(true);
+            assert!(queue.expected_buffer(wrapped).is_some());
+        }
+    }
+
+    #[test]
+    fn granted_room_ends_at_the_depth_and_when_it_is_revoked() {
+        let mut queue = OpQueue::new(HandleId::new(1, 1), Queue::Send);
+        assert!(queue.granted_vacancy().is_none());
+        queue.grant_room(3);
+        while let Some(vacancy) = queue.granted_vacancy() {
+            vacancy.fill(Payload::Parts(Parts::new()), 0, 1);
+        }
+        assert_eq!(queue.len(), 3);
+        queue.pop();
+        assert!(queue.granted_vacancy().is_some());
+        queue.revoke_room();
+        assert!(queue.granted_vacancy().is_none());
     }
 
     #[test]

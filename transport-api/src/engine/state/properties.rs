@@ -70,14 +70,14 @@ impl Properties {
 
     /// Whether `check_memory` passes, without the cost of saying why not.
     #[inline]
-    pub(crate) fn may_use(&self, stamp: &Stamp, right: Access) -> bool {
-        stamp.owner == self.id && stamp.access.contains(right)
+    pub(crate) fn may_receive(&self, buffer: &Buffer) -> bool {
+        buffer.stamp().receiver == self.id
     }
 
+    /// Likewise, and `check_length` too.
     #[inline]
     pub(crate) fn may_send(&self, buffer: &Buffer) -> bool {
-        self.may_use(buffer.stamp(), Access::SEND)
-            && buffer.contents().len <= self.limits.message_size
+        buffer.stamp().sender == self.id && buffer.contents().len <= self.limits.message_size
     }
 
     pub(crate) fn check_connect_data(&self, data: &[u8], step: Step) -> Result<(), Error> {

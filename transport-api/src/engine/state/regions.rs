@@ -171,7 +171,7 @@ impl<P: Provider> Registering<'_, P> {
             drop(witness);
             post(Dropped::Region(key, released));
         });
-        let stamp = Stamp { owner: self.properties.id, descriptor: registered.descriptor, access };
+        let stamp = Stamp::new(self.properties.id, registered.descriptor, access);
         Region::new(backing, stamp, remote, Some(on_release))
     }
 }
