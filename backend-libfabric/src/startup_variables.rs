@@ -79,7 +79,7 @@ impl StartSettings<'_> {
             When::Always => true,
             When::ForItsAdapters => driver == Some(row.name()),
             When::ForSoftRoce => only_soft_roce && !process::is_set(variable.name),
-            When::ForRxm => false,
+            When::ForRxm | When::ForTaggedRxm => false,
         })
         .map(|(_, variable)| (variable.name, variable.value.into()))
         .chain(self.rnr_code.map(|code| (RNR_TIMER, code.to_string())))

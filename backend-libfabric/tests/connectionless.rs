@@ -23,6 +23,7 @@ const SERVER: &str = "EVFAB_TEST_SERVER";
 const ADDRESSES: usize = 0;
 const SENDS: usize = 8;
 const OWN_PACKETS: usize = 16;
+const TAGGED: usize = 24;
 /// The fields of `state` in `disguised.c`.
 const HAS_VNI: usize = 0;
 const TRAFFIC_CLASS: usize = 8;
@@ -114,6 +115,7 @@ fn a_provider_gets_all_that_it_may_demand_and_addresses_leave_with_their_last_ch
                 poll_until(&mut pair, |_| count(ADDRESSES) == left);
             }
             assert!(count(SENDS) > 0 && count(OWN_PACKETS) > 0);
+            assert_eq!(count(TAGGED) > 0, provider != "shm");
         }
     });
 }
@@ -138,6 +140,7 @@ fn efa_and_cxi_are_used_as_their_source_requires() {
             for _ in 0..2 {
                 let link = pair.link().unwrap();
                 pair.exchange(&link, 50_000).unwrap();
+                assert_eq!(pair.ends[0].counters().bytes_copied, 0, "{provider}");
                 end_link(&mut pair, link);
                 pair.idle(MOMENT);
             }

@@ -1,5 +1,5 @@
 /* The bare libfabric loops that `evfab bench` is measured against: the same messages, windows,
- * warm-up and pinning, and the same JSON. shm runs on FI_EP_RDM, and other providers on FI_EP_MSG.
+ * warm-up and pinning, and the same JSON. shm and tcp:rdm run on FI_EP_RDM, and others on FI_EP_MSG.
  * `batches` is a stream whose sender copies fragments into a few buffers, as a link does.
  * usage: bare pingpong|stream|batches PROVIDER SIZE SECONDS [LOCAL_IP]      build: cc -O2 bare.c -lfabric */
 #include "connection.h"
@@ -82,7 +82,8 @@ static void drive_pingpong(int64_t duration) {
            quantile(&trips, 0.5) / 2e3, quantile(&trips, 0.99) / 2e3, quantile(&trips, 0.999) / 2e3);
 }
 
-/* shm buffers injected messages without bound, so the receiver sends a credit for each half window. */
+/* Connectionless providers buffer injected messages without bound, so the receiver sends a credit
+ * for each half window. */
 static int needs_credits(void) { return is_rdm && can_inject; }
 
 static void take_message(char *buffer) {
@@ -166,7 +167,8 @@ static void open_link(const char *provider, const char *host, int side_channel, 
     size_t memory_size = (window + 1) * size;
     char port[8] = "";
     if (is_rdm) {
-        meet(&link_, provider, side_channel, memory_size);
+        int is_shm = !strcmp(provider, "shm");
+        meet(&link_, is_shm ? provider : "tcp", is_shm ? NULL : host, side_channel, memory_size);
     } else if (listens) {
         snprintf(port, sizeof port, "%d", listen_on(&link_, provider, host));
         MUST(send(side_channel, port, sizeof port, 0));
@@ -193,7 +195,7 @@ int main(int argc, char **argv) {
         return fputs("usage: bare pingpong|stream|batches PROVIDER SIZE SECONDS [LOCAL_IP]\n", stderr), 2;
     const char *provider = argv[2], *host = argc > 5 ? argv[5] : "127.0.0.1";
     double seconds = atof(argv[4]);
-    is_rdm = !strcmp(provider, "shm");
+    is_rdm = !strcmp(provider, "shm") || !strcmp(provider, "tcp:rdm");
     size = atol(argv[3]);
     window = WINDOW_BYTES / size;
     window = window < 2 ? 2 : window > 64 ? 64 : window;

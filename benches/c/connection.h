@@ -118,16 +118,17 @@ static char own_name[512];
 /* shm removes its file on SIGTERM, but not on exit. The name is "fi_shm://" and the file's. */
 static inline void remove_own_file(void) { shm_unlink(strrchr(own_name, '/')); }
 
-/* Opens an endpoint of shm, and swaps addresses with the peer at the other end of `socket`. */
-static inline void meet(struct connection *c, const char *provider, int socket, size_t memory_size) {
+/* Opens a connectionless endpoint, and swaps addresses with the peer at the other end of `socket`.
+ * `host` is NULL on shm. */
+static inline void meet(struct connection *c, const char *provider, const char *host, int socket, size_t memory_size) {
     struct fid_av *addresses;
     char name[sizeof own_name];
     size_t len = sizeof name;
-    open_fabric(c, FI_EP_RDM, provider, NULL, NULL, 0);
+    open_fabric(c, FI_EP_RDM, provider, host, host ? "0" : NULL, host ? FI_SOURCE : 0);
     MUST(fi_av_open(c->domain, &(struct fi_av_attr){.type = FI_AV_TABLE, .count = 2}, &addresses, NULL));
     open_endpoint(c, c->info, &addresses->fid, memory_size);
     MUST(fi_getname(&c->ep->fid, own_name, &len));
-    atexit(remove_own_file);
+    if (!host) atexit(remove_own_file);
     MUST(send(socket, own_name, sizeof name, 0));
     MUST(recv(socket, name, sizeof name, MSG_WAITALL) == sizeof name ? 0 : -FI_ECONNRESET);
     MUST(fi_av_insert(addresses, name, 1, &c->peer, 0, NULL) == 1 ? 0 : -FI_EADDRNOTAVAIL);

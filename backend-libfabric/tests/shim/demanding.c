@@ -1,8 +1,10 @@
 /* A libfabric whose connectionless endpoints demand all that the manual lets them, and abort if they
  * do not get it: FI_CONTEXT2, FI_MSG_PREFIX, FI_MR_LOCAL, FI_MR_ENDPOINT and provider keys. They
  * also have no wait descriptor, complete out of order, and deliver packets of their own.
+ * Only those for tagged messages need no prefix, which would rule the user's memory out.
  * With -DSTATE='"file"', the counts below are in that file. For one thread. */
 #include "hooks.h"
+#include <rdma/fi_tagged.h>
 #include <stdio.h>
 
 #define MODES (FI_CONTEXT2 | FI_MSG_PREFIX)
@@ -11,7 +13,7 @@
 #define INJECT 128
 #define DEMAND(condition) do { if (!(condition)) fprintf(stderr, "demand not met: " #condition "\n"), abort(); } while (0)
 
-static struct { long addresses, sends, own_packets; } private_state, *state = &private_state;
+static struct { long addresses, sends, own_packets, tagged; } private_state, *state = &private_state;
 
 #ifdef STATE
 __attribute__((constructor)) static void start(void) {
@@ -22,7 +24,7 @@ __attribute__((constructor)) static void start(void) {
 /* What is kept for an endpoint. Each has a domain, a queue and a vector to itself. */
 struct station {
     struct fid *domain, *cq, *av, *ep;
-    int regions, addresses, receives, in_flight[1024];
+    int is_tagged, regions, addresses, receives, in_flight[1024];
     struct fi_context2 *own_packet;
     struct station *next;
 };
@@ -68,14 +70,23 @@ static int on_mr_reg(struct fid *fid, const void *start, size_t len, uint64_t ac
     return 0;
 }
 
-/* The context and the prefix are the provider's until the completion. */
-static void take_over(struct station *station, const char *buffer, size_t len, struct region *region, uint64_t access, struct fi_context2 *context, fi_addr_t to) {
+static void check_memory(struct station *station, const char *buffer, size_t len, struct region *region, uint64_t access) {
     DEMAND(region && region->enabled && region->bound == station && (region->access & access));
-    DEMAND(buffer >= region->start && buffer + len <= region->start + region->len && len >= PREFIX);
+    DEMAND(buffer >= region->start && buffer + len <= region->start + region->len);
+}
+
+static void take_context(struct fi_context2 *context, fi_addr_t to) {
     DEMAND(context && context->internal[7] != context);
-    memset((char *) buffer, 0xa5, PREFIX);
     for (int word = 1; word < 8; word++) context->internal[word] = context;
     context->internal[0] = (void *) to;
+}
+
+/* The context and the prefix are the provider's until the completion. */
+static void take_over(struct station *station, const char *buffer, size_t len, struct region *region, uint64_t access, struct fi_context2 *context, fi_addr_t to) {
+    DEMAND(len >= PREFIX);
+    check_memory(station, buffer, len, region, access);
+    memset((char *) buffer, 0xa5, PREFIX);
+    take_context(context, to);
 }
 
 static void hand_back(struct station *station, struct fi_context2 *context) {
@@ -110,6 +121,23 @@ static ssize_t on_recv(struct fid_ep *ep, void *buffer, size_t len, void *desc, 
     return result;
 }
 
+static ssize_t post_tagged(struct fid_ep *ep, const struct fi_msg_tagged *message, uint64_t flags, uint64_t access) {
+    struct station *station = STATION(ep, ep);
+    struct fi_msg_tagged plain = *message;
+    plain.desc = NULL;
+    DEMAND(message->tag >> 48 == 0);
+    for (size_t part = 0; part < message->iov_count; part++)
+        check_memory(station, message->msg_iov[part].iov_base, message->msg_iov[part].iov_len, message->desc[part], access);
+    take_context(message->context, FI_ADDR_UNSPEC);
+    ssize_t result = INSIDE((access == FI_SEND ? ORIGINAL(ep->tagged)->sendmsg : ORIGINAL(ep->tagged)->recvmsg)(ep, &plain, flags));
+    if (result) hand_back(station, message->context);
+    state->tagged += !result;
+    return result;
+}
+
+static ssize_t on_tsendmsg(struct fid_ep *ep, const struct fi_msg_tagged *message, uint64_t flags) { return post_tagged(ep, message, flags, FI_SEND); }
+static ssize_t on_trecvmsg(struct fid_ep *ep, const struct fi_msg_tagged *message, uint64_t flags) { return post_tagged(ep, message, flags, FI_RECV); }
+
 static ssize_t on_cq_read(struct fid_cq *cq, void *space, size_t room) {
     if (depth) return ORIGINAL(cq->ops)->read(cq, space, room);
     struct station *station = STATION(cq, cq);
@@ -124,7 +152,7 @@ static ssize_t on_cq_read(struct fid_cq *cq, void *space, size_t room) {
     ssize_t count = INSIDE(ORIGINAL(cq->ops)->read(cq, found, room));
     for (ssize_t index = 0; index < count; index++) {
         entries[index] = found[count - 1 - index];
-        entries[index].len += PREFIX;
+        entries[index].len += station->is_tagged ? 0 : PREFIX;
         hand_back(station, entries[index].op_context);
     }
     return count;
@@ -138,7 +166,7 @@ static ssize_t on_cq_readerr(struct fid_cq *cq, struct fi_cq_err_entry *entry, u
 
 static int on_av_insert(struct fid_av *av, const void *names, size_t count, fi_addr_t *out, uint64_t flags, void *c) {
     int inserted = INSIDE(ORIGINAL(av->ops)->insert(av, names, count, out, flags, c));
-    if (inserted > 0 && !depth) STATION(av, av)->addresses += inserted, state->addresses += inserted;
+    if (inserted > 0 && !depth && !STATION(av, av)->is_tagged) STATION(av, av)->addresses += inserted, state->addresses += inserted;
     return inserted;
 }
 
@@ -194,13 +222,15 @@ static int on_av_open(struct fid_domain *d, struct fi_av_attr *attr, struct fid_
 static int on_endpoint(struct fid_domain *d, struct fi_info *info, struct fid_ep **out, void *c) {
     int opened = PLAINLY(info, ORIGINAL(d->ops)->endpoint(d, info, out, c));
     OPENS(opened, out, STATION(domain, d)->ep = &made->fid;
-          HOOK(made->msg, t->send = on_send, t->recv = on_recv, t->inject = on_inject))
+          if (STATION(domain, d)->is_tagged) HOOK(made->tagged, t->sendmsg = on_tsendmsg, t->recvmsg = on_trecvmsg);
+          else HOOK(made->msg, t->send = on_send, t->recv = on_recv, t->inject = on_inject))
 }
 
 static int on_domain(struct fid_fabric *f, struct fi_info *info, struct fid_domain **out, void *c) {
     int opened = PLAINLY(info, ORIGINAL(f->ops)->domain(f, info, out, c));
     OPENS(opened, out,
           struct station *station = calloc(1, sizeof *station);
+          station->is_tagged = !(info->mode & FI_MSG_PREFIX);
           station->domain = &made->fid, station->next = stations, stations = station;
           HOOK(made->ops, t->cq_open = on_cq_open, t->av_open = on_av_open, t->endpoint = on_endpoint);
           HOOK(made->mr, t->reg = on_mr_reg))
@@ -210,13 +240,14 @@ int fi_fabric(struct fi_fabric_attr *attr, struct fid_fabric **out, void *c)
     OPENS(EXPORTED(fi_fabric, "FABRIC_1.1")(attr, out, c), out, HOOK(made->ops, t->domain = on_domain))
 
 int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t flags, const struct fi_info *hints, struct fi_info **out) {
-    if (hints && (hints->ep_attr->type != FI_EP_RDM || ~hints->mode & MODES || ~hints->domain_attr->mr_mode & MR_MODES))
+    uint64_t modes = hints && hints->caps & FI_TAGGED ? FI_CONTEXT2 : MODES;
+    if (hints && (hints->ep_attr->type != FI_EP_RDM || ~hints->mode & modes || ~hints->domain_attr->mr_mode & MR_MODES))
         return -FI_ENODATA;
     int result = INSIDE(EXPORTED(fi_getinfo, "FABRIC_1.3")(version, node, service, flags, hints, out));
     for (struct fi_info *info = result ? NULL : *out; info; info = info->next) {
-        info->mode |= MODES;
+        info->mode |= modes;
         info->domain_attr->mr_mode |= MR_MODES;
-        info->ep_attr->msg_prefix_size = PREFIX;
+        info->ep_attr->msg_prefix_size = modes & FI_MSG_PREFIX ? PREFIX : 0;
         if (info->tx_attr->inject_size > INJECT) info->tx_attr->inject_size = INJECT;
     }
     return result;

@@ -1,6 +1,7 @@
 //! The simulator as its users see it. One binary, as linking takes longer than the tests.
 
 mod campaigns;
+mod connectionless;
 mod diagnoses;
 mod driving;
 mod faults;

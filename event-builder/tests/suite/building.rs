@@ -45,7 +45,7 @@ fn every_event_is_built_once_by_the_node_that_the_schedule_names() {
 #[test]
 fn nodes_start_in_any_order_and_a_stop_ends_all_at_one_event() {
     for seed in 0..30 {
-        let cluster = Cluster::new(seed, PROFILES[seed as usize % 3], 5);
+        let cluster = Cluster::new(seed, PROFILES[seed as usize % PROFILES.len()], 5);
         let trigger_period = (seed % 2 == 0).then_some(micros(170));
         for turn in 0..5 {
             let rank = (turn * (1 + seed as usize % 4) + seed as usize) % 5;

@@ -8,13 +8,20 @@ use std::time::Duration;
 use evfab_api::Transport;
 use evfab_event_builder::{Config, Control, Drive, Error, Node, Role, Sink, Source, Stats};
 use evfab_sim::{Profile, SimTransport, Simulation, Task};
+use rand::Rng;
 
 pub use crate::detector::Habits;
 use crate::detector::{TestSink, TestSource};
 use crate::record::Record;
 use crate::{micros, millis};
 
-pub const PROFILES: [&str; 3] = ["sim", "sim:tcp", "sim:verbs"];
+pub const PROFILES: [&str; 4] = ["sim", "sim:tcp", "sim:verbs", "sim:rdm"];
+
+/// One that the seed picks, unless `EVFAB_PROFILE` names one.
+pub fn any_profile(random: &mut impl Rng) -> String {
+    let drawn = PROFILES[random.random_range(0..PROFILES.len())];
+    std::env::var("EVFAB_PROFILE").unwrap_or(drawn.into())
+}
 
 /// Notes a node's last counts, however its task ends.
 struct Life(Node<SimTransport, TestSource, TestSink>, Rc<Shared>);

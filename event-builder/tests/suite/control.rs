@@ -70,7 +70,7 @@ impl Sink for Slow {
 #[test]
 fn new_nodes_at_the_same_addresses_do_not_join_the_run_that_a_slow_sink_still_drains() {
     for seed in 0..24 {
-        let cluster = Cluster::with_defaults(seed, PROFILES[seed as usize % 3], 4)
+        let cluster = Cluster::with_defaults(seed, PROFILES[seed as usize % PROFILES.len()], 4)
             .with(|config| config.events(12_001));
         let cluster = if seed % 8 < 4 { cluster } else { cluster.with_sources(2) };
         let tasks = [0, 1, 2, 3].map(|rank| {
@@ -182,7 +182,7 @@ fn builders_retire_one_by_one_without_loss_and_the_last_ends_the_run() {
     for (seed, assignment) in
         (0..12).zip([Assignment::Fixed, Assignment::ByLoad].into_iter().cycle())
     {
-        let cluster = Cluster::new(seed, PROFILES[seed as usize % 3], 6)
+        let cluster = Cluster::new(seed, PROFILES[seed as usize % PROFILES.len()], 6)
             .with_sources(3)
             .with(|config| config.assignment(assignment));
         cluster.start(&if seed < 6 {
@@ -308,7 +308,7 @@ pub fn start_keeping(
 
 #[test]
 fn a_thousand_runs_on_the_same_links_lose_nothing() {
-    for (profile, sources) in PROFILES.into_iter().zip([3, 0, 1]) {
+    for (profile, sources) in PROFILES.into_iter().zip([3, 0, 1, 2]) {
         let cluster = Cluster::new(1, profile, 5)
             .with(|config| config.liveness(millis(100)).deadline(millis(100)));
         let cluster = if sources > 0 { cluster.with_sources(sources) } else { cluster };

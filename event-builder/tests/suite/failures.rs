@@ -9,7 +9,7 @@ use evfab_sim::{Chaos, Fault, FaultKind};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::cluster::{Cluster, Habits, PROFILES};
+use crate::cluster::{Cluster, Habits, PROFILES, any_profile};
 use crate::record::Record;
 use crate::{micros, millis};
 
@@ -180,7 +180,7 @@ fn chaos_run(seed: u64) -> (u64, bool) {
     const FAULTY: Duration = millis(20);
     let mut random = ChaCha8Rng::seed_from_u64(seed);
     let nodes = random.random_range(2..=6);
-    let mut cluster = Cluster::new(seed, PROFILES[random.random_range(0..3)], nodes);
+    let mut cluster = Cluster::new(seed, &any_profile(&mut random), nodes);
     cluster.config.credits = random.random_range(1..=4);
     cluster.config.local_shortcut = random.random_bool(0.8);
     let chaos = Chaos::new(FAULTY).intensity(random.random_range(1..=2));

@@ -10,7 +10,7 @@ use crate::{micros, millis};
 #[test]
 fn twenty_three_sources_feed_five_builders() {
     for (profile, assignment) in
-        PROFILES.into_iter().zip([Assignment::ByLoad, Assignment::Fixed, Assignment::ByLoad])
+        PROFILES.into_iter().zip([Assignment::ByLoad, Assignment::Fixed, Assignment::ByLoad, Assignment::ByLoad])
     {
         let cluster = Cluster::new(1, profile, 28)
             .with_sources(23)

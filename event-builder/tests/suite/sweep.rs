@@ -12,7 +12,7 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::cluster::{Cluster, Habits, PROFILES};
+use crate::cluster::{Cluster, Habits, any_profile};
 use crate::detector::Ids;
 use crate::record::Delivered;
 use crate::{micros, millis};
@@ -47,7 +47,7 @@ impl Trial {
             (0..roles.len()).filter(|rank| has(roles[*rank])).collect::<Vec<_>>()
         };
         let (sources, builders) = (with(Role::is_source), with(Role::is_builder));
-        let mut cluster = Cluster::new(seed, PROFILES[random.random_range(0..3)], roles.len());
+        let mut cluster = Cluster::new(seed, &any_profile(&mut random), roles.len());
         let ids = Ids {
             first: *[0, 7, 1 << 60].choose(&mut random).unwrap(),
             spread: *[0, 0, 1, 1000].choose(&mut random).unwrap(),

@@ -22,6 +22,8 @@ use self::samples::{Race, Sample, Samples};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
+const BACKENDS: [&str; 3] = ["tcp", "tcp:rdm", "shm"];
+
 /// Compare evfab with a bare C loop, fi_pingpong and ucx_perftest
 #[derive(Parser)]
 struct Args {
@@ -29,7 +31,7 @@ struct Args {
     #[arg(long)]
     quick: bool,
     /// A libfabric provider; may be repeated
-    #[arg(long, value_parser = ["tcp", "shm"], default_values = ["tcp", "shm"])]
+    #[arg(long, value_parser = BACKENDS, default_values = BACKENDS)]
     backend: Vec<String>,
     /// A libfabric.so.1, or "system"; may be repeated [default: the system's, and the 2.6 that
     /// scripts/test installs]

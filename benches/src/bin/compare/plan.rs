@@ -6,9 +6,10 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 pub const SMALL: usize = 64;
+pub const MEDIUM: usize = 16 << 10;
 pub const BLOCK: usize = 128 << 10;
 pub const LARGE: usize = 1 << 20;
-pub const SIZES: [usize; 7] = [8, SMALL, 1 << 10, 16 << 10, BLOCK, LARGE, 4 << 20];
+pub const SIZES: [usize; 7] = [8, SMALL, 1 << 10, MEDIUM, BLOCK, LARGE, 4 << 20];
 /// The bytes in each message that goes through a link.
 pub const FRAGMENT: usize = 200;
 /// `ucx_perftest` gives one percentile a run.
@@ -82,9 +83,13 @@ pub struct Fabric {
 }
 
 impl Fabric {
-    /// Whether the targets against UCX apply.
+    /// Whether the targets against UCX apply at every size.
     pub fn meets_ucx(&self) -> bool {
         self.provider == "tcp" && !self.version.starts_with("1.")
+    }
+
+    pub fn is_shm(&self) -> bool {
+        self.provider == "shm"
     }
 }
 
@@ -131,6 +136,10 @@ pub fn heats<'a>(part: Part, setup: &'a Setup, sizes: &[usize]) -> Vec<Heat<'a>>
     if setup.fabric.meets_ucx() {
         heats.push(heat(Kind::Stream, SMALL, &[C, Poll]));
         heats.iter_mut().for_each(|heat| heat.programs.push(Ucx));
+    }
+    if setup.fabric.is_shm() {
+        heats.push(heat(Kind::Stream, SMALL, &[C, Poll, Ucx]));
+        heats.extend([MEDIUM, BLOCK].map(|size| heat(Kind::Pingpong, size, &[C, Poll])));
     }
     heats
 }

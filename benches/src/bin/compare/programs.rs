@@ -202,11 +202,12 @@ impl Programs {
         iterations: u64,
         port: u16,
     ) -> Result<(String, Option<Run>)> {
-        let provider = &heat.setup.fabric.provider;
+        let fabric = &heat.setup.fabric;
+        let provider = fabric.provider.trim_end_matches(":rdm");
         let side = |cpu: usize, role: &[&str]| {
             let mut command = preload(Command::new("taskset"), heat.setup);
             command.args(["-c", &cpu.to_string(), "fi_pingpong", "-p", provider, "-e"]);
-            command.arg(if provider == "shm" { "rdm" } else { "msg" });
+            command.arg(if fabric.provider == "tcp" { "msg" } else { "rdm" });
             command.args([format!("-S{}", heat.size), format!("-I{iterations}")]);
             command.args(role);
             Process::start(command)
@@ -229,7 +230,7 @@ impl Programs {
     ) -> Result<(String, Option<Run>)> {
         let side = |cpu: usize| {
             let mut command = Command::new("ucx_perftest");
-            let is_shm = heat.setup.fabric.provider == "shm";
+            let is_shm = heat.setup.fabric.is_shm();
             command.env("UCX_TLS", if is_shm { "sm" } else { "tcp" }).env("UCX_NET_DEVICES", "lo");
             command.args(["-c", &cpu.to_string(), "-p", &port.to_string()]);
             command

@@ -1,11 +1,11 @@
 //! The results as Markdown.
 
 use crate::plan::{
-    BLOCK, FRAGMENT, Fabric, Kind, LARGE, PERCENTILES, Part, Program, SIZES, SMALL, bytes,
+    BLOCK, FRAGMENT, Fabric, Kind, LARGE, MEDIUM, PERCENTILES, Part, Program, SIZES, SMALL, bytes,
 };
 use crate::samples::{Placement, Samples, Spread};
 
-const MOST_INSTRUCTIONS: u32 = 300;
+const MOST_INSTRUCTIONS: u32 = 220;
 const MOST_IDLE_PERCENT: f64 = 1.0;
 
 fn table(headings: Vec<String>, rows: impl IntoIterator<Item = Vec<String>>) -> String {
@@ -42,17 +42,20 @@ struct Target {
     kind: Kind,
     size: usize,
     programs: [Program; 2],
-    on_tcp: f64,
-    on_shm: f64,
+    bound: f64,
+    /// The providers that have another.
+    exceptions: &'static [(&'static str, f64)],
 }
 
 impl Target {
-    const ALL: [Self; 9] = {
+    const ALL: [Self; 11] = {
         use {Kind::*, Program::*};
         [
-            Self { on_shm: 1.15, ..Self::new(Pingpong, SMALL, [Poll, C], 1.05) },
-            Self::new(Stream, BLOCK, [Poll, C], 0.97),
-            Self::new(Stream, LARGE, [Poll, C], 0.97),
+            Self::new(Pingpong, SMALL, [Poll, C], 1.05).except(&[("shm", 1.10)]),
+            Self::new(Pingpong, MEDIUM, [Poll, C], 1.10),
+            Self::new(Pingpong, BLOCK, [Poll, C], 1.10),
+            Self::new(Stream, BLOCK, [Poll, C], 0.97).except(&[("tcp:rdm", 0.95)]),
+            Self::new(Stream, LARGE, [Poll, C], 0.97).except(&[("tcp:rdm", 0.95), ("shm", 0.98)]),
             Self::new(Stream, BLOCK, [Async, Poll], 0.95),
             Self::new(Stream, BLOCK, [Link, Poll], 0.7),
             Self::new(Pingpong, SMALL, [Poll, Ucx], 1.0),
@@ -63,7 +66,11 @@ impl Target {
     };
 
     const fn new(kind: Kind, size: usize, programs: [Program; 2], bound: f64) -> Self {
-        Self { kind, size, programs, on_tcp: bound, on_shm: bound }
+        Self { kind, size, programs, bound, exceptions: &[] }
+    }
+
+    const fn except(self, exceptions: &'static [(&'static str, f64)]) -> Self {
+        Self { exceptions, ..self }
     }
 
     fn row(&self, samples: &Samples, fabrics: &[&Fabric]) -> Vec<String> {
@@ -75,14 +82,13 @@ impl Target {
             _ => format!("Stream of {size}, {program} ÷ {base}"),
         };
         let sign = if self.kind == Kind::Pingpong { '≤' } else { '≥' };
-        let mut bound = format!("{sign} {:.2}", self.on_tcp);
-        if self.on_shm != self.on_tcp {
-            bound += &format!("; shm {sign} {:.2}", self.on_shm);
-        }
+        let others = self.exceptions.iter().map(|(name, bound)| format!("; {name} {sign} {bound:.2}"));
+        let bound = format!("{sign} {:.2}{}", self.bound, others.collect::<String>());
         let figure = |fabric: &&Fabric| {
             let rounds = samples.rounds(Part::Targets, fabric, self.kind, self.size);
             let ratio = rounds.ratio(program, base)?;
-            let bound = if fabric.provider == "shm" { self.on_shm } else { self.on_tcp };
+            let exception = self.exceptions.iter().find(|(name, _)| *name == fabric.provider);
+            let bound = exception.map_or(self.bound, |(_, bound)| *bound);
             let is_met = match self.kind {
                 Kind::Pingpong => ratio.median <= bound,
                 Kind::Stream => ratio.median >= bound,
@@ -209,7 +215,7 @@ fn instructions(samples: &Samples) -> Option<String> {
     let cases = [
         ("Send of 64 B, which is injected", "inject", true),
         ("Send of 4 KiB", "send", true),
-        ("Receive", "receive", false),
+        ("Receive", "receive", true),
         ("Poll that finds nothing", "empty", false),
     ];
     let rows = cases.map(|(name, case, has_target)| {
@@ -255,7 +261,7 @@ mod tests {
     fn a_round_trip_may_cost_more_on_shm() {
         let mut samples = Samples::default();
         for provider in ["shm", "tcp"] {
-            let runs = [(Program::Poll, 1.1), (Program::C, 1.0)]
+            let runs = [(Program::Poll, 1.08), (Program::C, 1.0)]
                 .map(|(program, micros)| (program, Run { micros, ..Run::default() }));
             let fabric = Fabric { provider: provider.into(), version: "2.6".into() };
             let (part, kind) = (Part::Targets, Kind::Pingpong);
@@ -263,6 +269,6 @@ mod tests {
             samples.add(Sample::Race(race)).unwrap();
         }
         let table = targets(&samples).unwrap();
-        assert!(table.contains("| **1.10 (1.10–1.10), missed** | 1.10 (1.10–1.10) |"), "{table}");
+        assert!(table.contains("| **1.08 (1.08–1.08), missed** | 1.08 (1.08–1.08) |"), "{table}");
     }
 }
