@@ -196,6 +196,8 @@ int main(int argc, char **argv) {
     const char *provider = argv[2], *host = argc > 5 ? argv[5] : "127.0.0.1";
     double seconds = atof(argv[4]);
     is_rdm = !strcmp(provider, "shm") || !strcmp(provider, "tcp:rdm");
+    /* On libfabric 1.17, a stream of 128 KiB is a third faster without rxm's rendezvous. */
+    setenv("FI_OFI_RXM_EAGER_LIMIT", "1073741824", 0);
     size = atol(argv[3]);
     window = WINDOW_BYTES / size;
     window = window < 2 ? 2 : window > 64 ? 64 : window;

@@ -12,6 +12,8 @@ use evfab_cluster::{Failure, stderr};
 use evfab_libfabric::{LibfabricTransport, Library, Options, TrafficClass};
 use evfab_sim::Profile;
 
+const NEVER: &str = "never";
+
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Backend {
     Sim(Profile),
@@ -65,6 +67,9 @@ pub(crate) struct BackendArgs {
     /// On verbs, how long a sender waits for a receiver that is not ready, such as 10us or 5ms
     #[arg(long, global = true, value_name = "TIME", value_parser = rnr_delay)]
     rnr_delay: Option<Duration>,
+    /// On a connectionless fabric, send longer messages without a copy: a size such as 64KiB, or never
+    #[arg(long, global = true, value_name = "BYTES", value_parser = zero_copy_above)]
+    zero_copy_above: Option<usize>,
 }
 
 fn rnr_delay(text: &str) -> Result<Duration, String> {
@@ -72,6 +77,10 @@ fn rnr_delay(text: &str) -> Result<Duration, String> {
     delay
         .filter(|delay| *delay <= Options::LONGEST_RNR_DELAY)
         .ok_or_else(|| "give a time with its unit, from 10us to 655.36ms".into())
+}
+
+fn zero_copy_above(text: &str) -> Result<usize, String> {
+    if text.trim() == NEVER { Ok(usize::MAX) } else { crate::option_values::bytes(text) }
 }
 
 impl BackendArgs {
@@ -102,6 +111,7 @@ impl BackendArgs {
         let options = self.device.iter().fold(options, Options::device);
         let options = self.local_ip.into_iter().fold(options, Options::local_ip);
         let options = self.traffic_class.into_iter().fold(options, Options::traffic_class);
+        let options = self.zero_copy_above.into_iter().fold(options, Options::zero_copy_above);
         self.rnr_delay.into_iter().fold(options, Options::receiver_not_ready_delay)
     }
 
@@ -165,6 +175,10 @@ impl BackendArgs {
         }
         if let Some(delay) = self.rnr_delay {
             command.arg(format!("--rnr-delay={}ns", delay.as_nanos()));
+        }
+        if let Some(bytes) = self.zero_copy_above {
+            let size = if bytes == usize::MAX { NEVER.into() } else { bytes.to_string() };
+            command.args(["--zero-copy-above", &size]);
         }
         command
     }

@@ -63,6 +63,7 @@ macro_rules! forward_transport {
     ($via:tt) => {
         forward! { $via:
             fn info(&self) -> &TransportInfo;
+            fn allocate(&self, len: usize) -> Result<Memory, SetupError>;
             fn poll(&self, events: &mut Vec<Event>) -> usize;
             fn wait(&self, timeout: Option<Duration>);
             fn wait_fd(&self) -> Option<BorrowedFd<'_>>;

@@ -68,6 +68,13 @@ pub trait Transport: Debug + 'static {
     #[doc(alias("fi_listen", "rdma_listen"))]
     fn listen(&self, address: &Address, context: u64) -> Result<Self::Acceptor, SetupError>;
 
+    /// Like [`Memory::allocate`], for memory that will be registered here. On shm, whose large
+    /// messages are much faster on huge pages, a transport's first few regions get one even if
+    /// they are smaller.
+    fn allocate(&self, len: usize) -> Result<Memory, SetupError> {
+        Memory::allocate(len)
+    }
+
     /// Registers memory for buffers. `access` has no remote rights; those need
     /// [`register_shared`](Self::register_shared).
     #[doc(alias("fi_mr_reg", "ibv_reg_mr"))]
@@ -425,7 +432,7 @@ pub trait TransportExt: Transport {
     /// ```
     fn pool(&self, count: usize, buffer_size: usize) -> Result<Pool, SetupError> {
         let size = count.saturating_mul(buffer_size);
-        let region = self.register(Memory::allocate(size)?, Access::LOCAL)?;
+        let region = self.register(self.allocate(size)?, Access::LOCAL)?;
         Ok(region.pool(0..size, buffer_size)?)
     }
 

@@ -106,9 +106,13 @@ pub(super) async fn send_stream<T: Transport>(
     workload: &Workload,
 ) -> Result<Measurement, Failure> {
     channel.post_receive(stream::report_buffer(transport)?)?;
-    let (pool, start) = (payload::window(transport, workload.size)?, Instant::now());
-    let duration = workload.warm_up() + workload.duration;
-    let mut sent = 0;
+    let pool = payload::window(transport, workload.size)?;
+    // The clock starts with the first completion, before which a fabric may still be connecting.
+    let mut first = pool.acquire().await;
+    first.set_len(workload.size);
+    drop(channel.send(first).await?);
+    let (start, duration) = (Instant::now(), workload.warm_up() + workload.duration);
+    let mut sent = 1;
     // However short the run, a message must follow the one that starts the receiver's clock.
     while sent < 2 || start.elapsed() < duration {
         for _ in 0..BURST.div_ceil(workload.size) {

@@ -111,7 +111,8 @@ pub(super) fn drive<T: Transport>(
         ready.push_back((buffer, 0));
     }
     let duration = workload.warm_up() + workload.duration;
-    let (mut events, start, mut running) = (Vec::new(), Instant::now(), true);
+    // The clock starts with the first completion, before which a fabric may still be connecting.
+    let (mut events, mut start, mut running) = (Vec::new(), None, true);
     loop {
         match channel.send_batch(&mut ready) {
             // A full queue brings Room, and a closed channel its cause.
@@ -133,8 +134,8 @@ pub(super) fn drive<T: Transport>(
             }
         }
         if running
-            && start.elapsed() >= duration
             && let Some((last, _)) = ready.back_mut()
+            && start.get_or_insert_with(Instant::now).elapsed() >= duration
         {
             last.clear();
             running = false;

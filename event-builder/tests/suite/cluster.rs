@@ -69,6 +69,10 @@ impl Cluster {
         let simulation = Simulation::with_profile(seed, profile.parse::<Profile>().unwrap());
         let hosts: Vec<_> =
             (0..nodes).map(|rank| simulation.add_node(&format!("n{rank}"))).collect();
+        if profile == "sim:rdm" {
+            // So that the larger blocks are tagged messages.
+            hosts.iter().for_each(|host| host.set_mtu(256));
+        }
         let config = Config::new(hosts.iter().map(|host| host.address(7000)).collect());
         Self { simulation, hosts, config, shared: Rc::default() }
     }

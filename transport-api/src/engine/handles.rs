@@ -120,6 +120,10 @@ impl<P: Provider> Transport for Engine<P> {
         self.core.borrow_mut().registering().register(memory, access)
     }
 
+    fn allocate(&self, len: usize) -> Result<Memory, SetupError> {
+        self.core.borrow_mut().registering().allocate(len)
+    }
+
     fn register_shared(&self, memory: &SharedMemory, access: Access) -> Result<Region, SetupError> {
         self.core.borrow_mut().registering().register_shared(memory, access)
     }

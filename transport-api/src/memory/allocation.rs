@@ -122,10 +122,17 @@ pub struct Memory(pub(super) Allocation);
 impl Memory {
     /// Allocates `len` zeroed bytes that start on a page.
     pub fn allocate(len: usize) -> Result<Self, SetupError> {
+        if len > HUGE_PAGE { Self::allocate_padded(len) } else { Self::map(len, len) }
+    }
+
+    /// The kernel aligns a mapping of whole huge pages. What is never touched costs nothing.
+    pub(crate) fn allocate_padded(len: usize) -> Result<Self, SetupError> {
+        Self::map(len, len.checked_next_multiple_of(HUGE_PAGE).unwrap_or(len))
+    }
+
+    fn map(len: usize, mapped: usize) -> Result<Self, SetupError> {
         Self::check_size(len)?;
-        // The kernel aligns a mapping of whole huge pages. What is never touched costs nothing.
-        let whole = len.checked_next_multiple_of(HUGE_PAGE).filter(|_| len > HUGE_PAGE);
-        Allocation::anonymous(len, whole.unwrap_or(len), MapFlags::empty()).map(Self).map_err(
+        Allocation::anonymous(len, mapped, MapFlags::empty()).map(Self).map_err(
             |errno| cause::NO_MEMORY.at(Step::Allocate).explain(format!("{len} bytes: {errno}")),
         )
     }
@@ -216,6 +223,7 @@ mod tests {
         for (mut memory, expected) in [
             (Memory::allocate(HUGE_PAGE + 1).unwrap(), kernel_has_them),
             (Memory::allocate(HUGE_PAGE - 1).unwrap(), false),
+            (Memory::allocate_padded(1).unwrap(), kernel_has_them),
             (Memory::from(vec![0; 2 * HUGE_PAGE]), false),
         ] {
             memory.prefer_huge_pages();

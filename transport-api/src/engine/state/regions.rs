@@ -16,6 +16,10 @@ use crate::{
     SetupError, SharedMemory, Step,
 };
 
+/// Regions that are padded to a huge page: from this size, and while there are fewer than so many.
+const SHORTEST_PADDED: usize = 32 << 10;
+const MOST_PADDED: usize = 8;
+
 struct Record {
     id: usize,
     size: usize,
@@ -72,6 +76,13 @@ pub(crate) struct Registering<'a, P> {
 }
 
 impl<P: Provider> Registering<'_, P> {
+    pub(crate) fn allocate(&self, len: usize) -> Result<Memory, SetupError> {
+        let is_worth_it = self.properties.quirks.contains(Quirks::SLOW_ON_SMALL_PAGES)
+            && len >= SHORTEST_PADDED
+            && self.regions.live.len() < MOST_PADDED;
+        if is_worth_it { Memory::allocate_padded(len) } else { Memory::allocate(len) }
+    }
+
     pub(crate) fn register(
         &mut self,
         mut memory: Memory,

@@ -257,6 +257,7 @@ impl Channels {
         self.urgent |= channel.follow_up(&mut self.due);
         if channel.flow.has_pulls() {
             channel.make_due(&mut self.due);
+            self.urgent |= channel.flow.has_one_short_pull();
         }
         if channel.flow.gap().is_some() && !self.watched.contains(&channel.id) {
             self.watched.push(channel.id);

@@ -111,7 +111,11 @@ impl Incoming {
     pub(super) fn owes_frame(&self) -> bool {
         match self.state {
             Receiving::Tagged { offer: Some(_), .. } | Receiving::Stopped => true,
-            Receiving::Tagged { .. } => self.told != (self.delivered, self.count()),
+            // New receives can wait for the next delivery while the peer knows of as many others.
+            Receiving::Tagged { .. } => {
+                let known = self.told.1.saturating_sub(self.delivered);
+                self.told.0 != self.delivered || 2 * known < self.granted.len() as u64
+            }
             _ => false,
         }
     }

@@ -28,6 +28,8 @@ use super::user_memory::Spans;
 use super::{Lease, PeerMemory};
 
 const WINDOW: u64 = 64;
+/// Messages in one frame. With few, the sender fills the next while the receiver empties this one.
+const MOST_TOGETHER: usize = 32;
 /// Reads that a target has not answered in full.
 const MAX_READS: usize = 16;
 /// Posted receives. Counts of them then differ by far less than their 16 bits can tell.
@@ -195,8 +197,8 @@ impl Flow {
         !self.is_urgent() && !self.has_pulls() && !self.owes_credits()
     }
 
-    /// Whether `pump` has messages to read. That waits for the next poll, so that the user can post
-    /// receives between two long copies.
+    /// Whether `pump` has messages to read. Long ones wait for the next poll, so that the user can
+    /// post receives between two copies.
     #[inline]
     pub(super) fn has_pulls(&self) -> bool {
         !self.pulls.is_empty()
@@ -207,11 +209,12 @@ impl Flow {
         self.peer_waits || self.consumed - self.told.1 >= WINDOW / 2
     }
 
-    /// Whether the peer knows of less than half of the posted receives. That can wait for the next
-    /// poll, as a frame that leaves before then tells it for free.
+    /// Whether the peer knows of less than half of the posted receives, or could fill a frame with the
+    /// others. That can wait for the next poll, as a frame that leaves before then tells it for free.
     #[inline]
     pub(super) fn owes_credits(&self) -> bool {
-        2 * usize::from(self.receives_posted.wrapping_sub(self.told.0)) > self.receives.len()
+        let untold = usize::from(self.receives_posted.wrapping_sub(self.told.0));
+        (2 * untold > self.receives.len() || untold >= MOST_TOGETHER) && !self.incoming.is_active()
     }
 
     /// Sends a frame, with both counts, and with a body of `len` bytes that `fill` writes.

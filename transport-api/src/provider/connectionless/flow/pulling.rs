@@ -53,6 +53,11 @@ impl Ranges {
 }
 
 impl Flow {
+    /// Whether there is a single message to pull, and someone may be waiting for just that.
+    pub(in crate::provider::connectionless) fn has_one_short_pull(&self) -> bool {
+        self.pulls.len() == 1 && self.pulls[0].len() < ENOUGH_TO_PULL / 2
+    }
+
     /// Leaves the copy for later, as one system call can read several messages.
     pub(super) fn gather_pull(&mut self, body: &[u8], done: &mut Batch) -> Result<(), Halt> {
         let halt = match (Ranges::read(body), self.receives.get(self.pulls.len()), self.filled) {

@@ -4,7 +4,7 @@ use crate::Access;
 use crate::provider::{Batch, Entry, OpId};
 
 use super::pulling::Ranges;
-use super::{Flow, Halt, MAX_READS, Reading, Sending, Unacknowledged, WINDOW, Wire};
+use super::{Flow, Halt, MAX_READS, MOST_TOGETHER, Reading, Sending, Unacknowledged, WINDOW, Wire};
 use crate::provider::connectionless::frame::{Kind, Reach};
 use crate::provider::connectionless::regions::Regions;
 use crate::provider::connectionless::user_memory::Spans;
@@ -67,8 +67,8 @@ impl Flow {
         done: &mut Batch,
     ) -> Result<(), Halt> {
         if self.has_pulls() {
-            // The peer can use these credits during the copy. If the wire is busy, they follow.
-            if self.receives_posted != self.told.0 {
+            // The peer can use these credits during a long copy. If the wire is busy, they follow.
+            if self.receives_posted != self.told.0 && !self.has_one_short_pull() {
                 let _ = self.transmit(wire, (Kind::Ack, false), 0, |_, _| {});
             }
             self.pull_some(done)?;
@@ -106,7 +106,7 @@ impl Flow {
     fn send_together(&mut self, wire: &mut impl Wire, done: &mut Batch) -> Result<bool, Halt> {
         let credits = usize::from(self.credits.wrapping_sub(self.messages_begun));
         let (mut count, mut len) = (0, 0);
-        for (_, work) in self.queue.iter().take(credits) {
+        for (_, work) in self.queue.iter().take(credits.min(MOST_TOGETHER)) {
             match work {
                 Work::Message(data) if len + LENGTH + data.len() <= self.whole.min(1 << 16) => {
                     (count, len) = (count + 1, len + LENGTH + data.len());

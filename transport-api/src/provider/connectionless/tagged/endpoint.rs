@@ -184,6 +184,8 @@ impl<E: TaggedEndpoint> Tagged<E> {
             if channel.is_flowing() {
                 channel.flow.complete_tagged(&mut channels.done);
                 channel.make_due(&mut channels.due);
+                // The sender waits to hear of it, and the user may not poll again for long.
+                channels.urgent = true;
             }
         })
     }
