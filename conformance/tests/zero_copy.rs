@@ -127,7 +127,8 @@ fn zero_copy_can_be_switched_off_at_either_end() {
         for end in 0..if provider == "shm" { 1 } else { 2 } {
             let open = |this| {
                 let options = Options::new().provider(provider);
-                let options = if this == end { options.zero_copy_above(usize::MAX) } else { options };
+                let options =
+                    if this == end { options.zero_copy_above(usize::MAX) } else { options };
                 erase(options.open().unwrap())
             };
             let mut ends = Pair::new(open(0), open(1));

@@ -115,10 +115,9 @@ fn open_offer(
         (_, true) => AddressRemoval::OnceReached,
         _ => AddressRemoval::WhenUnused,
     };
-    let zero_copy_above = options.zero_copy_above.or(known.rdm.zero_copy_above);
-    settings.zero_copy_above = zero_copy_above.unwrap_or(usize::MAX);
-    let has_tagged =
-        !is_shm && known.rdm.zero_copy_above.is_some() && settings.zero_copy_above < usize::MAX;
+    let usual = known.rdm.frames_to_copy.map(|frames| frames * (sent_size - Settings::HEADER));
+    settings.zero_copy_above = options.zero_copy_above.or(usual).unwrap_or(usize::MAX);
+    let has_tagged = !is_shm && usual.is_some() && settings.zero_copy_above < usize::MAX;
 
     let has_others = matches!(&local_ips, LocalIps::Only(others) if !others.is_empty());
     let source = source.filter(|_| !has_others || options.device.is_some());

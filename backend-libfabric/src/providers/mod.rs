@@ -74,8 +74,8 @@ pub(crate) struct Rdm {
     pub(crate) wakes: bool,
     /// Whether the provider needs more entries than we have frames, and so picks the queue's size.
     pub(crate) sizes_own_queue: bool,
-    /// Messages of more bytes are not copied. `None` if its tagged messages must not be used.
-    pub(crate) zero_copy_above: Option<usize>,
+    /// A message that needs more frames is not copied. `None` if it has no way to do that.
+    pub(crate) frames_to_copy: Option<usize>,
     /// Whether buffers are registered although it does not demand that.
     pub(crate) registers_buffers: bool,
     /// The peers that an endpoint can have in its life.

@@ -12,7 +12,7 @@ const RDM: Rdm = Rdm {
     packet_size: None,
     wakes: true,
     sizes_own_queue: false,
-    zero_copy_above: None,
+    frames_to_copy: None,
     registers_buffers: false,
     peers: None,
     keeps_addresses: false,
@@ -20,9 +20,6 @@ const RDM: Rdm = Rdm {
     remote_only: false,
     trusts_datagrams: false,
 };
-
-/// Where nothing could be measured, zero copy begins at this size.
-const TWO_FRAMES: Option<usize> = Some(2 * RDM.frame_size);
 
 const DEFAULTS: KnownProvider = KnownProvider {
     name: "",
@@ -67,7 +64,7 @@ pub(super) static TABLE: [KnownProvider; 11] = [
             wakes: false,
             sizes_own_queue: true,
             registers_buffers: true,
-            zero_copy_above: TWO_FRAMES,
+            frames_to_copy: Some(1),
             ..RDM
         },
         marking: Marking::Labels(&[
@@ -89,7 +86,7 @@ pub(super) static TABLE: [KnownProvider; 11] = [
         api: (1, 18),
         rdm: Rdm {
             packet_size: Some(8 << 10),
-            zero_copy_above: Some(16 << 10),
+            frames_to_copy: Some(2),
             // Its descriptor says nothing of packets that wait to be sent again.
             wakes: false,
             // It numbers each peer's messages, and starts anew for an address that is inserted
@@ -113,7 +110,7 @@ pub(super) static TABLE: [KnownProvider; 11] = [
         fabric: "InfiniBand, RoCE, iWARP",
         family: Some(Family::Verbs),
         addressing: Addressing::DeviceIp,
-        rdm: Rdm { zero_copy_above: TWO_FRAMES, ..RDM },
+        rdm: Rdm { frames_to_copy: Some(1), ..RDM },
         marking: Marking::Dscp,
         adapters: &[
             AdapterKind::InfiniBandOrRoce,
@@ -171,7 +168,7 @@ pub(super) static TABLE: [KnownProvider; 11] = [
         fabric: "Any IP network",
         family: Some(Family::Tcp),
         addressing: Addressing::HostIp,
-        rdm: Rdm { frame_size: 64 << 10, zero_copy_above: Some(32 << 10), ..RDM },
+        rdm: Rdm { frame_size: 64 << 10, frames_to_copy: Some(1), ..RDM },
         marking: Marking::Dscp,
         // Every message has its receive, so rxm's rendezvous would only cost time. It would also
         // leave a key to the buffer behind if the endpoint closes.
@@ -231,7 +228,7 @@ pub(super) static TABLE: [KnownProvider; 11] = [
             frame_size: 4 << 10,
             wakes: false,
             peers: Some(256),
-            zero_copy_above: Some(8 << 10),
+            frames_to_copy: Some(2),
             ..RDM
         },
         marking: Marking::Needless,

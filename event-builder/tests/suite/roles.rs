@@ -9,9 +9,12 @@ use crate::{micros, millis};
 
 #[test]
 fn twenty_three_sources_feed_five_builders() {
-    for (profile, assignment) in
-        PROFILES.into_iter().zip([Assignment::ByLoad, Assignment::Fixed, Assignment::ByLoad, Assignment::ByLoad])
-    {
+    for (profile, assignment) in PROFILES.into_iter().zip([
+        Assignment::ByLoad,
+        Assignment::Fixed,
+        Assignment::ByLoad,
+        Assignment::ByLoad,
+    ]) {
         let cluster = Cluster::new(1, profile, 28)
             .with_sources(23)
             .with(|config| config.events(1001).assignment(assignment));

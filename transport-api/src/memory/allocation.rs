@@ -132,9 +132,9 @@ impl Memory {
 
     fn map(len: usize, mapped: usize) -> Result<Self, SetupError> {
         Self::check_size(len)?;
-        Allocation::anonymous(len, mapped, MapFlags::empty()).map(Self).map_err(
-            |errno| cause::NO_MEMORY.at(Step::Allocate).explain(format!("{len} bytes: {errno}")),
-        )
+        Allocation::anonymous(len, mapped, MapFlags::empty()).map(Self).map_err(|errno| {
+            cause::NO_MEMORY.at(Step::Allocate).explain(format!("{len} bytes: {errno}"))
+        })
     }
 
     /// Allocates `len` zeroed bytes on 2 MiB huge pages, which the administrator has reserved.

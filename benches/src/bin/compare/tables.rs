@@ -82,7 +82,8 @@ impl Target {
             _ => format!("Stream of {size}, {program} ÷ {base}"),
         };
         let sign = if self.kind == Kind::Pingpong { '≤' } else { '≥' };
-        let others = self.exceptions.iter().map(|(name, bound)| format!("; {name} {sign} {bound:.2}"));
+        let others =
+            self.exceptions.iter().map(|(name, bound)| format!("; {name} {sign} {bound:.2}"));
         let bound = format!("{sign} {:.2}{}", self.bound, others.collect::<String>());
         let figure = |fabric: &&Fabric| {
             let rounds = samples.rounds(Part::Targets, fabric, self.kind, self.size);

@@ -1,6 +1,7 @@
 //! The provider's side of each channel, and what it has to tell the engine.
 
 use std::collections::VecDeque;
+use std::net::SocketAddr;
 
 use super::Fabric;
 use super::endpoints::{Assignment, News};
@@ -10,12 +11,19 @@ use super::regions::Regions;
 use crate::provider::{Batch, ControlEvent, OpId, errno};
 use crate::{HandleId, RawError, Time};
 
+/// What a connector asks for. It is kept for another try in an older version.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Attempt {
+    pub(super) peer: SocketAddr,
+    pub(super) data: Vec<u8>,
+    pub(super) version: u8,
+}
+
 /// How far a channel has come. `handshake` has the steps.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Stage {
-    /// With the connect data.
-    Connecting(Vec<u8>),
-    Requested,
+    Connecting(Attempt),
+    Requested(Attempt),
     Accepted,
     /// With the accept data.
     Joined(Vec<u8>),

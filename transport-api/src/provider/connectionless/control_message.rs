@@ -1,15 +1,12 @@
 //! What travels over a channel's TCP connection.
 //!
-//! A message is `evfR`, the version of this layout, the kind, the length of the body in two bytes,
-//! and the body. Numbers are little-endian, and each run of bytes has its length in two bytes before
-//! it. A reader ignores what follows the fields that it knows, so later versions add theirs there.
+//! A message is `evfR`, the version, the kind, the length of the body in two bytes, and the body.
+//! Numbers are little-endian, and each run of bytes has its length in two bytes before it.
 
 use super::frame::{Mark, read_words};
 
 const MAGIC: &[u8; 4] = b"evfR";
-/// The version of the protocol that laid these messages out. No later one has changed that.
-const LAYOUT: u8 = 1;
-/// The highest version of the protocol. A channel uses the lower of its two ends'.
+/// Of the control messages and the frames. All earlier ones are spoken too.
 pub(super) const VERSION: u8 = 2;
 /// Bytes in the name of an endpoint or of a fabric. No provider's is longer.
 pub const MAX_NAME: usize = 256;
@@ -31,7 +28,7 @@ pub(super) struct Bye {
     pub(super) consumed: u64,
     /// The frame whose RMA it found wrong.
     pub(super) refused: Option<u64>,
-    /// Messages that it got in the latest series of tagged ones.
+    /// Messages that it got in the latest series of tagged ones. Version 1 leaves this out.
     pub(super) delivered: u64,
 }
 
@@ -41,7 +38,6 @@ pub(super) enum ControlMessage {
     Request {
         fabric: String,
         data: Vec<u8>,
-        version: u8,
     },
     /// The acceptor runs on something else.
     Mismatch {
@@ -55,7 +51,6 @@ pub(super) enum ControlMessage {
     Accept {
         card: Card,
         data: Vec<u8>,
-        version: u8,
     },
     /// The connector has the acceptor in its address vector.
     Join {
@@ -108,26 +103,13 @@ impl Body<'_> {
         Some(Card { mark: Mark(self.word()?), name: self.bytes(MAX_NAME)? })
     }
 
-    /// Version 1 named none.
-    fn version(&self) -> u8 {
-        self.0.first().copied().unwrap_or(1)
-    }
-
     fn message(mut self, kind: u8) -> Option<ControlMessage> {
         Some(match kind {
-            0 => ControlMessage::Request {
-                fabric: self.text()?,
-                data: self.bytes(MAX_DATA)?,
-                version: self.version(),
-            },
+            0 => ControlMessage::Request { fabric: self.text()?, data: self.bytes(MAX_DATA)? },
             1 => ControlMessage::Mismatch { fabric: self.text()? },
             2 => ControlMessage::Gone,
             3 => ControlMessage::Reject { data: self.bytes(MAX_DATA)? },
-            4 => ControlMessage::Accept {
-                card: self.card()?,
-                data: self.bytes(MAX_DATA)?,
-                version: self.version(),
-            },
+            4 => ControlMessage::Accept { card: self.card()?, data: self.bytes(MAX_DATA)? },
             5 => ControlMessage::Join { card: self.card()? },
             6 => ControlMessage::Ready { can_pull: self.word()? != 0 },
             7 => ControlMessage::Bye(Bye {
@@ -141,13 +123,12 @@ impl Body<'_> {
 }
 
 impl ControlMessage {
-    pub(super) fn to_bytes(&self) -> Vec<u8> {
+    pub(super) fn to_bytes(&self, version: u8) -> Vec<u8> {
         let mut body = Vec::new();
         let kind = match self {
-            Self::Request { fabric, data, version } => {
+            Self::Request { fabric, data } => {
                 put_bytes(&mut body, fabric.as_bytes());
                 put_bytes(&mut body, data);
-                body.push(*version);
                 0
             }
             Self::Mismatch { fabric } => {
@@ -159,10 +140,9 @@ impl ControlMessage {
                 put_bytes(&mut body, data);
                 3
             }
-            Self::Accept { card, data, version } => {
+            Self::Accept { card, data } => {
                 put_card(&mut body, card);
                 put_bytes(&mut body, data);
-                body.push(*version);
                 4
             }
             Self::Join { card } => {
@@ -176,17 +156,19 @@ impl ControlMessage {
             Self::Bye(Bye { consumed, refused, delivered }) => {
                 body.extend(consumed.to_le_bytes());
                 body.extend(refused.map_or(0, |frame| frame + 1).to_le_bytes());
-                body.extend(delivered.to_le_bytes());
+                if version >= 2 {
+                    body.extend(delivered.to_le_bytes());
+                }
                 7
             }
         };
-        let mut bytes = [&MAGIC[..], &[LAYOUT, kind]].concat();
+        let mut bytes = [&MAGIC[..], &[version, kind]].concat();
         put_bytes(&mut bytes, &body);
         bytes
     }
 
-    /// Takes the first message out of `inbox`, if all of it is there.
-    pub(super) fn take(inbox: &mut Vec<u8>) -> Result<Option<Self>, Garbled> {
+    /// Takes the first message out of `inbox`, with its version, if all of it is there.
+    pub(super) fn take(inbox: &mut Vec<u8>) -> Result<Option<(Self, u8)>, Garbled> {
         if !MAGIC.starts_with(&inbox[..inbox.len().min(MAGIC.len())]) {
             return Err(Garbled::NoMessage);
         }
@@ -195,7 +177,7 @@ impl ControlMessage {
             return Ok(None);
         };
         let len = usize::from(u16::from_le_bytes([low, high]));
-        if version != LAYOUT {
+        if !(1..=VERSION).contains(&version) {
             return Err(Garbled::OtherVersion(version));
         }
         if len > MAX_BODY {
@@ -204,7 +186,7 @@ impl ControlMessage {
         let Some(body) = rest.get(..len) else { return Ok(None) };
         let message = Body(body).message(kind).ok_or(Garbled::NoMessage)?;
         inbox.drain(..HEAD + len);
-        Ok(Some(message))
+        Ok(Some((message, version)))
     }
 }
 
@@ -216,48 +198,43 @@ mod tests {
     fn messages_are_read_back_however_they_are_cut() {
         let card = Card { mark: Mark(7), name: vec![1; MAX_NAME] };
         let sent = [
-            ControlMessage::Request { fabric: "shm".into(), data: vec![2; MAX_DATA], version: 2 },
+            ControlMessage::Request { fabric: "shm".into(), data: vec![2; MAX_DATA] },
             ControlMessage::Mismatch { fabric: "tcp".into() },
             ControlMessage::Gone,
             ControlMessage::Reject { data: Vec::new() },
-            ControlMessage::Accept { card: card.clone(), data: vec![3; MAX_DATA], version: 3 },
+            ControlMessage::Accept { card: card.clone(), data: vec![3; MAX_DATA] },
             ControlMessage::Join { card },
             ControlMessage::Ready { can_pull: true },
             ControlMessage::Bye(Bye { consumed: 9, refused: Some(0), delivered: 5 }),
             ControlMessage::Bye(Bye { consumed: 0, refused: None, delivered: 0 }),
         ];
         let (mut inbox, mut read) = (Vec::new(), Vec::new());
-        for byte in sent.iter().flat_map(ControlMessage::to_bytes) {
+        for byte in sent.iter().flat_map(|message| message.to_bytes(VERSION)) {
             inbox.push(byte);
             read.extend(ControlMessage::take(&mut inbox).unwrap());
         }
-        assert_eq!(read, sent);
+        assert_eq!(read, sent.map(|message| (message, VERSION)));
     }
 
     #[test]
-    fn messages_of_version_1_are_read_and_version_2_only_adds_to_their_ends() {
+    fn messages_of_version_1_have_fixed_bytes() {
         let (card, data) = (Card { mark: Mark(7), name: b"n".into() }, b"d".to_vec());
         for (message, tail) in [
             (
-                ControlMessage::Request { fabric: "f".into(), data: data.clone(), version: 1 },
+                ControlMessage::Request { fabric: "f".into(), data: data.clone() },
                 "\0\x06\0\x01\0f\x01\0d",
             ),
             (ControlMessage::Mismatch { fabric: "f".into() }, "\x01\x03\0\x01\0f"),
             (ControlMessage::Reject { data: data.clone() }, "\x03\x03\0\x01\0d"),
             (ControlMessage::Join { card: card.clone() }, "\x05\x0b\0\x07\0\0\0\0\0\0\0\x01\0n"),
-            (
-                ControlMessage::Accept { card, data, version: 1 },
-                "\x04\x0e\0\x07\0\0\0\0\0\0\0\x01\0n\x01\0d",
-            ),
+            (ControlMessage::Accept { card, data }, "\x04\x0e\0\x07\0\0\0\0\0\0\0\x01\0n\x01\0d"),
             (ControlMessage::Ready { can_pull: true }, "\x06\x08\0\x01\0\0\0\0\0\0\0"),
             (
                 ControlMessage::Bye(Bye { consumed: 9, refused: Some(1), delivered: 0 }),
                 "\x07\x10\0\x09\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0",
             ),
         ] {
-            let (mut old, new) = ([b"evfR\x01", tail.as_bytes()].concat(), message.to_bytes());
-            assert_eq!((&new[..6], &new[HEAD..old.len()]), (&old[..6], &old[HEAD..]));
-            assert_eq!(ControlMessage::take(&mut old), Ok(Some(message)));
+            assert_eq!(message.to_bytes(1), [b"evfR\x01", tail.as_bytes()].concat());
         }
     }
 
@@ -268,6 +245,6 @@ mod tests {
         assert_eq!(take(b"evfR\x03\x00\x00\x00"), Err(Garbled::OtherVersion(3)));
         assert_eq!(take(b"evfR\x01\x00\xff\xff"), Err(Garbled::NoMessage));
         assert_eq!(take(b"evfR\x01\x03\x02\x00\x01\x00"), Err(Garbled::NoMessage));
-        assert_eq!(take(b"evfR\x01\x02\x00\x00"), Ok(Some(ControlMessage::Gone)));
+        assert_eq!(take(b"evfR\x01\x02\x00\x00"), Ok(Some((ControlMessage::Gone, 1))));
     }
 }

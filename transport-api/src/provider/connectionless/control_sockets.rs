@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
-use super::control_message::{ControlMessage, Garbled};
+use super::control_message::{ControlMessage, Garbled, VERSION};
 use super::endpoints::Assignment;
 use crate::provider::errno;
 use crate::{Address, HandleId, RawError, SetupError, Time};
@@ -57,8 +57,8 @@ pub trait ControlSockets {
 pub(super) enum Purpose {
     /// Someone called a listener, and has not said what for.
     Stranger { listener: HandleId, since: Time },
-    /// The application has not answered this request yet. `version` is the caller's.
-    Request { request: u64, version: u8 },
+    /// The application has not answered this request yet.
+    Request(u64),
     /// Of the channel with this index.
     Channel(usize),
     /// Our end has closed. The peer stays in the address vector until it has stopped sending, as
@@ -77,6 +77,8 @@ pub(super) enum HangUp {
 struct Socket {
     purpose: Purpose,
     inbox: Vec<u8>,
+    /// The lowest that either end has spoken.
+    version: u8,
 }
 
 /// The protocol's side of each open socket.
@@ -89,8 +91,17 @@ impl Sockets {
     }
 
     pub(super) fn set_purpose(&mut self, socket: usize, purpose: Purpose) {
-        let inbox = self.0.remove(&socket).map(|socket| socket.inbox).unwrap_or_default();
-        self.0.insert(socket, Socket { purpose, inbox });
+        let earlier = self.0.remove(&socket).map(|socket| (socket.inbox, socket.version));
+        let (inbox, version) = earlier.unwrap_or((Vec::new(), VERSION));
+        self.0.insert(socket, Socket { purpose, inbox, version });
+    }
+
+    pub(super) fn version(&self, socket: usize) -> u8 {
+        self.0.get(&socket).map_or(VERSION, |socket| socket.version)
+    }
+
+    pub(super) fn set_version(&mut self, socket: usize, version: u8) {
+        self.0.entry(socket).and_modify(|socket| socket.version = version);
     }
 
     pub(super) fn strangers(&self, wanted: impl Fn(HandleId, Time) -> bool) -> Vec<usize> {
@@ -105,10 +116,11 @@ impl Sockets {
         fabric: &mut impl ControlSockets,
         socket: usize,
     ) -> Result<Option<ControlMessage>, HangUp> {
-        let inbox = &mut self.0.get_mut(&socket).ok_or(HangUp::Closed)?.inbox;
+        let Socket { inbox, version, .. } = self.0.get_mut(&socket).ok_or(HangUp::Closed)?;
         let mut space = [0; 1024];
         loop {
-            if let Some(message) = ControlMessage::take(inbox).map_err(HangUp::Garbled)? {
+            if let Some((message, theirs)) = ControlMessage::take(inbox).map_err(HangUp::Garbled)? {
+                *version = theirs.min(*version);
                 return Ok(Some(message));
             }
             match fabric.read(socket, &mut space) {

@@ -12,10 +12,13 @@
 //!
 //! So neither sends a frame before the other has it in its address vector, and a channel is
 //! connected only once the fabric has worked both ways.
+//!
+//! An acceptor answers in the connector's version. If an older one refuses, the connector calls again
+//! in that one's.
 
 use std::net::SocketAddr;
 
-use super::channels::{Channel, Stage};
+use super::channels::{Attempt, Channel, Stage};
 use super::control_message::{Bye, Card, ControlMessage, Garbled, VERSION};
 use super::control_sockets::{HangUp, Purpose};
 use super::endpoints::Assignment;
@@ -32,7 +35,7 @@ const BROKEN_PROTOCOL: RawError = RawError::new(errno::EPROTO, 0);
 
 impl<F: Fabric> Connectionless<F> {
     pub(super) fn write(&mut self, socket: usize, what: &ControlMessage) -> Result<(), RawError> {
-        self.fabric.sockets().write(socket, &what.to_bytes())
+        self.fabric.sockets().write(socket, &what.to_bytes(self.sockets.version(socket)))
     }
 
     fn add_channel(&mut self, id: HandleId, socket: usize, stage: Stage) {
@@ -57,7 +60,8 @@ impl<F: Fabric> Connectionless<F> {
     ) -> Result<(), RawError> {
         self.check_free(id)?;
         let socket = self.fabric.sockets().connect(peer)?;
-        self.add_channel(id, socket, Stage::Connecting(data.to_vec()));
+        let attempt = Attempt { peer, data: data.to_vec(), version: VERSION };
+        self.add_channel(id, socket, Stage::Connecting(attempt));
         Ok(())
     }
 
@@ -68,23 +72,33 @@ impl<F: Fabric> Connectionless<F> {
         data: &[u8],
     ) -> Result<(), RawError> {
         self.check_free(id).inspect_err(|_| self.reject_request(request, &[]))?;
-        let gone = RawError::new(errno::ECONNRESET, 0);
-        let socket = self.requests.remove(&request).ok_or(gone)?;
-        let Some(&Purpose::Request { version, .. }) = self.sockets.purpose(socket) else {
-            return Err(gone);
-        };
+        let socket = self.requests.remove(&request).ok_or(RawError::new(errno::ECONNRESET, 0))?;
         self.add_channel(id, socket, Stage::Accepted);
-        self.agree_on_version(id.index(), version);
+        self.agree_on_version(id.index(), socket);
         let answered = self.assign_endpoint(id.index(), socket).and_then(|card| {
-            let data = data.to_vec();
-            self.write(socket, &ControlMessage::Accept { card, data, version: VERSION })
+            self.write(socket, &ControlMessage::Accept { card, data: data.to_vec() })
         });
         answered.inspect_err(|_| _ = self.close_channel(id))
     }
 
-    fn agree_on_version(&mut self, index: usize, theirs: u8) {
-        let has_tagged = self.fabric.has_tagged();
-        self.channel(index).flow.set_version(theirs.min(VERSION), has_tagged);
+    fn agree_on_version(&mut self, index: usize, socket: usize) {
+        let (version, has_tagged) = (self.sockets.version(socket), self.fabric.has_tagged());
+        self.channel(index).flow.set_version(version, has_tagged);
+    }
+
+    fn call_again(
+        &mut self,
+        index: usize,
+        socket: usize,
+        attempt: Attempt,
+    ) -> Result<(), RawError> {
+        self.lose_socket(index, socket);
+        let socket = self.fabric.sockets().connect(attempt.peer)?;
+        self.sockets.set_purpose(socket, Purpose::Channel(index));
+        self.sockets.set_version(socket, attempt.version);
+        let channel = self.channel(index);
+        (channel.socket, channel.stage) = (Some(socket), Stage::Connecting(attempt));
+        Ok(())
     }
 
     fn channel(&mut self, index: usize) -> &mut Channel {
@@ -127,7 +141,7 @@ impl<F: Fabric> Connectionless<F> {
         match self.sockets.purpose(socket) {
             None => {}
             Some(Purpose::Stranger { .. }) => self.read_stranger(socket, false),
-            Some(&Purpose::Request { request, .. }) => self.read_requester(socket, request),
+            Some(&Purpose::Request(request)) => self.read_requester(socket, request),
             Some(&Purpose::Channel(index)) => {
                 if let Err(raw) = self.read_peer(index, socket) {
                     self.channels.fail(index, raw);
@@ -148,18 +162,29 @@ impl<F: Fabric> Connectionless<F> {
     }
 
     fn read_peer(&mut self, index: usize, socket: usize) -> Result<(), RawError> {
-        if let Stage::Connecting(data) = &self.channel(index).stage {
-            let (data, fabric) = (data.clone(), self.settings.name.clone());
+        if let Stage::Connecting(attempt) = &self.channel(index).stage {
+            let (attempt, fabric) = (attempt.clone(), self.settings.name.clone());
             if self.fabric.sockets().is_connected(socket)? {
-                self.channel(index).stage = Stage::Requested;
-                self.write(socket, &ControlMessage::Request { fabric, data, version: VERSION })?;
+                let request = ControlMessage::Request { fabric, data: attempt.data.clone() };
+                self.channel(index).stage = Stage::Requested(attempt);
+                self.write(socket, &request)?;
             }
             return Ok(());
         }
         while self.channel(index).socket.is_some() {
             match self.sockets.read(self.fabric.sockets(), socket) {
                 Ok(None) => break,
-                Ok(Some(message)) => self.on_message(index, socket, message)?,
+                Ok(Some(message)) => {
+                    let version = self.sockets.version(socket);
+                    if let Stage::Requested(attempt) = &self.channel(index).stage
+                        && version < attempt.version
+                        && !matches!(message, ControlMessage::Accept { .. })
+                    {
+                        let attempt = Attempt { version, ..attempt.clone() };
+                        return self.call_again(index, socket, attempt);
+                    }
+                    self.on_message(index, socket, message)?;
+                }
                 Err(hang_up) => self.on_hang_up(index, socket, hang_up)?,
             }
         }
@@ -175,17 +200,17 @@ impl<F: Fabric> Connectionless<F> {
         let channel = self.channel(index);
         match (&mut channel.stage, message) {
             (_, ControlMessage::Bye(bye)) => self.on_bye(index, socket, bye),
-            (Stage::Requested, ControlMessage::Gone) => return Err(REFUSED),
-            (Stage::Requested, ControlMessage::Mismatch { fabric }) => {
+            (Stage::Requested(_), ControlMessage::Gone) => return Err(REFUSED),
+            (Stage::Requested(_), ControlMessage::Mismatch { fabric }) => {
                 let ours = &self.settings.name;
                 tracing::warn!(theirs = ?fabric, ours, "the peer runs on another fabric");
                 return Err(MISMATCH);
             }
-            (Stage::Requested, ControlMessage::Reject { data }) => {
+            (Stage::Requested(_), ControlMessage::Reject { data }) => {
                 self.channels.end(index, Some(REJECTED), data);
             }
-            (Stage::Requested, ControlMessage::Accept { card: theirs, data, version }) => {
-                self.agree_on_version(index, version);
+            (Stage::Requested(_), ControlMessage::Accept { card: theirs, data }) => {
+                self.agree_on_version(index, socket);
                 let card = self.assign_endpoint(index, socket)?;
                 self.join(index, &theirs, Stage::Joined(data))?;
                 self.write(socket, &ControlMessage::Join { card })?;
@@ -229,7 +254,7 @@ impl<F: Fabric> Connectionless<F> {
     }
 
     fn on_hang_up(&mut self, index: usize, socket: usize, how: HangUp) -> Result<(), RawError> {
-        let is_first_answer = self.channel(index).stage == Stage::Requested;
+        let is_first_answer = matches!(self.channel(index).stage, Stage::Requested(_));
         self.lose_socket(index, socket);
         match how {
             HangUp::Closed => {

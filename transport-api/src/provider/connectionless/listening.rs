@@ -67,12 +67,12 @@ impl<F: Fabric> Connectionless<F> {
             self.fabric.sockets().addresses(socket),
         ) {
             (Ok(None), _) if !last_chance => return,
-            (Ok(Some(ControlMessage::Request { fabric, data, version })), Ok((_, mut peer)))
+            (Ok(Some(ControlMessage::Request { fabric, data })), Ok((_, mut peer)))
                 if fabric == *ours =>
             {
                 self.last_request += 1;
                 let request = self.last_request;
-                self.sockets.set_purpose(socket, Purpose::Request { request, version });
+                self.sockets.set_purpose(socket, Purpose::Request(request));
                 self.requests.insert(request, socket);
                 peer.set_ip(peer.ip().to_canonical());
                 let event = ControlEvent::Request { listener, request, peer, data };

@@ -19,8 +19,24 @@ fn reach(memory: &Spans, place: RemoteAddress, notification: Option<u32>) -> Rea
 }
 
 impl<F: Fabric> Connectionless<F> {
+    #[inline(never)]
+    fn post_rare(&mut self, id: HandleId, op: OpId, work: Work) -> Result<(), RawError> {
+        self.post(id, op, work, SendMode::Alone)
+    }
+
+    #[inline(always)]
+    fn post_receive(&mut self, id: HandleId, op: OpId, space: Spans) -> Result<(), RawError> {
+        let Some(Some(channel)) = self.channels.all.get_mut(id.index()) else {
+            return Err(RawError::of_call(Call::Recv, errno::ENOTCONN));
+        };
+        if channel.flow.post_receive(op, space) {
+            channel.make_due(&mut self.channels.due);
+        }
+        Ok(())
+    }
+
     /// A channel that has ended takes work too, and never does it: the engine is about to learn why.
-    #[inline]
+    #[inline(always)]
     fn post(&mut self, id: HandleId, op: OpId, work: Work, mode: SendMode) -> Result<(), RawError> {
         let Some(Some(channel)) = self.channels.all.get_mut(id.index()) else {
             return Err(RawError::of_call(Call::Send, errno::ENOTCONN));
@@ -152,14 +168,19 @@ unsafe impl<F: Fabric> Provider for Connectionless<F> {
         mode: SendMode,
         op: OpId,
     ) -> Result<(), RawError> {
-        if let ([only], SendMode::Alone) = (message, mode)
+        let [only] = message else {
+            // SAFETY: the caller's promise is passed on, and the spans are only read.
+            return self.post_rare(id, op, Work::Message(unsafe { Spans::new(message) }));
+        };
+        // SAFETY: as above.
+        let data = unsafe { Spans::new(&[*only]) };
+        if mode == SendMode::Alone
             && let Some(channel) = self.channels.get(id.index())
             && matches!(channel.stage, Stage::Open)
             && let Some(assignment) = &channel.assignment
             && let Some(mut route) = self.endpoints.route(assignment, channel.mark)
         {
-            // SAFETY: the caller's promise is passed on, and the spans are only read.
-            match channel.flow.send_at_once(&mut route, &unsafe { Spans::new(&[*only]) }) {
+            match channel.flow.send_at_once(&mut route, &data) {
                 Ok(true) => {
                     self.channels.done.push(Entry::Done { op, len: 0 });
                     return Ok(());
@@ -168,8 +189,7 @@ unsafe impl<F: Fabric> Provider for Connectionless<F> {
                 Err(halt) => self.channels.halt(id.index(), halt),
             }
         }
-        // SAFETY: as above.
-        self.post(id, op, Work::Message(unsafe { Spans::new(message) }), mode)
+        self.post(id, op, Work::Message(data), mode)
     }
 
     #[inline]
@@ -179,14 +199,13 @@ unsafe impl<F: Fabric> Provider for Connectionless<F> {
         space: &[Segment],
         op: OpId,
     ) -> Result<(), RawError> {
-        let Some(Some(channel)) = self.channels.all.get_mut(id.index()) else {
-            return Err(RawError::of_call(Call::Recv, errno::ENOTCONN));
-        };
-        // SAFETY: the caller's promise is passed on.
-        if channel.flow.post_receive(op, unsafe { Spans::new(space) }) {
-            channel.make_due(&mut self.channels.due);
+        // SAFETY: the caller's promise is passed on. The usual case is compiled on its own.
+        unsafe {
+            match space {
+                [only] => self.post_receive(id, op, Spans::new(&[*only])),
+                _ => self.post_receive(id, op, Spans::new(space)),
+            }
         }
-        Ok(())
     }
 
     unsafe fn write(
@@ -200,7 +219,7 @@ unsafe impl<F: Fabric> Provider for Connectionless<F> {
         // SAFETY: as in `send`.
         let data = unsafe { Spans::new(data) };
         let reach = reach(&data, target, notification);
-        self.post(channel, op, Work::Write(data, reach), SendMode::Alone)
+        self.post_rare(channel, op, Work::Write(data, reach))
     }
 
     unsafe fn read(
@@ -213,12 +232,12 @@ unsafe impl<F: Fabric> Provider for Connectionless<F> {
         // SAFETY: as in `receive`.
         let space = unsafe { Spans::new(space) };
         let reach = reach(&space, source, None);
-        self.post(channel, op, Work::Read(space, reach), SendMode::Alone)
+        self.post_rare(channel, op, Work::Read(space, reach))
     }
 
     fn fence(&mut self, channel: HandleId, op: OpId) -> Result<(), RawError> {
         op.check_housekeeping()?;
-        self.post(channel, op, Work::Fence, SendMode::Alone)
+        self.post_rare(channel, op, Work::Fence)
     }
 
     #[inline]

@@ -44,6 +44,9 @@ impl Settings {
     /// The least that a fabric must carry in one frame.
     pub const SHORTEST_FRAME: usize = 256;
 
+    /// Bytes of each frame that are the protocol's own.
+    pub const HEADER: usize = super::frame::Header::LEN;
+
     /// For a fabric with no limit on peers, on which a message of over two frames is large.
     pub fn new(info: TransportInfo, name: impl Into<String>, frame_size: usize) -> Self {
         Self {
@@ -53,7 +56,7 @@ impl Settings {
             frame_size,
             peers: None,
             address_removal: AddressRemoval::WhenUnused,
-            zero_copy_above: 2 * frame_size,
+            zero_copy_above: 2 * frame_size.saturating_sub(Self::HEADER),
             pause_after_failure: Duration::from_millis(250),
         }
     }

@@ -15,34 +15,26 @@ pub(super) fn descriptor(region: usize, is_pullable: bool) -> usize {
 
 /// Pieces of memory that count as one run of bytes, and that may be accessed while this exists.
 pub(super) struct Spans {
-    starts: [*mut u8; Parts::MAX],
-    lens: [usize; Parts::MAX],
-    descriptors: [u32; Parts::MAX],
     len: usize,
+    first: Segment,
+    /// Most have none, and then cost little to make and to queue.
+    others: Option<[Segment; Parts::MAX - 1]>,
 }
 
 impl Spans {
-    const EMPTY: Self = Self {
-        starts: [std::ptr::null_mut(); Parts::MAX],
-        lens: [0; Parts::MAX],
-        descriptors: [0; Parts::MAX],
-        len: 0,
-    };
-
     /// # Safety
     ///
     /// The segments stay readable for as long as the value is used. If it is ever written to, they
     /// are writable, and no Rust reference to them is in use.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn new(segments: &[Segment]) -> Self {
-        assert!(segments.len() <= Parts::MAX);
-        let mut spans = Self::EMPTY;
-        for (place, segment) in segments.iter().enumerate() {
-            (spans.starts[place], spans.lens[place]) = (segment.start, segment.len);
-            spans.descriptors[place] = segment.descriptor as u32;
-            spans.len += segment.len;
-        }
-        spans
+        let (first, rest) = segments.split_first().unwrap_or((&Segment::EMPTY, &[]));
+        let others = (!rest.is_empty()).then(|| {
+            let mut others = [Segment::EMPTY; Parts::MAX - 1];
+            others[..rest.len()].copy_from_slice(rest);
+            others
+        });
+        Self { len: segments.iter().map(|segment| segment.len).sum(), first: *first, others }
     }
 
     #[inline]
@@ -51,14 +43,13 @@ impl Spans {
     }
 
     pub(super) fn first(&self) -> Segment {
-        Segment::new(self.starts[0], self.lens[0], self.descriptors[0] as usize)
+        self.first
     }
 
     /// The segments that have bytes.
     fn segments(&self) -> impl Iterator<Item = Segment> {
-        let segment =
-            |at: usize| Segment::new(self.starts[at], self.lens[at], self.descriptors[at] as usize);
-        (0..Parts::MAX).map(segment).filter(|segment| segment.len > 0)
+        let all = std::iter::once(&self.first).chain(self.others.iter().flatten());
+        all.copied().filter(|segment| segment.len > 0)
     }
 
     /// The segments that have bytes, each with the id of its region.
@@ -73,7 +64,7 @@ impl Spans {
     /// The pieces of memory that hold the bytes in `range`, as far as there are any.
     pub(super) fn pieces(&self, range: Range<usize>) -> impl Iterator<Item = (*mut u8, usize)> {
         let mut end = 0;
-        self.starts.into_iter().zip(self.lens).filter_map(move |(start, len)| {
+        self.segments().filter_map(move |Segment { start, len, .. }| {
             let begin = end;
             end += len;
             let (from, to) = (range.start.max(begin), range.end.min(end));
@@ -103,8 +94,8 @@ impl Spans {
     /// Calls `each` for the pieces of `len` bytes at `offset`, with how many bytes came before.
     #[inline(always)]
     fn visit(&self, offset: usize, len: usize, each: impl Fn(usize, *mut u8, usize)) {
-        if len > 0 && offset.checked_add(len).is_some_and(|end| end <= self.lens[0]) {
-            each(0, self.starts[0].wrapping_add(offset), len);
+        if len > 0 && offset.checked_add(len).is_some_and(|end| end <= self.first.len) {
+            each(0, self.first.start.wrapping_add(offset), len);
         } else {
             self.visit_each(offset..offset.saturating_add(len), each);
         }

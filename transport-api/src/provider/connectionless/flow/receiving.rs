@@ -16,7 +16,7 @@ fn lead(new: u16, old: u16) -> u16 {
 
 impl Flow {
     /// Returns whether `pump` has something to do with it.
-    #[inline]
+    #[inline(always)]
     pub(in crate::provider::connectionless) fn post_receive(
         &mut self,
         op: OpId,

@@ -54,7 +54,7 @@ impl Flow {
         Ok(true)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(in crate::provider::connectionless) fn enqueue(&mut self, op: OpId, work: Work) {
         self.queue.push_back((op, work));
     }

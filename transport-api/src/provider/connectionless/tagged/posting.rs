@@ -116,7 +116,7 @@ impl<F: Fabric> Connectionless<F> {
                         .for_each(|it| it.flow.offer(offer.clone()));
                 }
                 &Receiving::Tagged { series, .. } => {
-                    if !self.post_receive(index, endpoint, series) {
+                    if !self.grant_receive(index, endpoint, series) {
                         break;
                     }
                 }
@@ -127,7 +127,7 @@ impl<F: Fabric> Connectionless<F> {
     }
 
     /// Returns whether there may be more to do.
-    fn post_receive(&mut self, index: usize, endpoint: usize, series: u32) -> bool {
+    fn grant_receive(&mut self, index: usize, endpoint: usize, series: u32) -> bool {
         let tagged = self.endpoints.get(endpoint).and_then(|it| it.tagged.as_mut());
         let (Some(tagged), Some(Some(channel))) = (tagged, self.channels.all.get_mut(index)) else {
             return false;
