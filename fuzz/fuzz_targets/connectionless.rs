@@ -2,21 +2,19 @@
 #![no_main]
 #![allow(dead_code)]
 
-#[path = "../../backend-libfabric/src/connectionless/control_message.rs"]
+#[path = "../../transport-api/src/provider/connectionless/control_message.rs"]
 mod control_message;
-#[path = "../../backend-libfabric/src/connectionless/frame.rs"]
+#[path = "../../transport-api/src/provider/connectionless/frame.rs"]
 mod frame;
 
-mod ffi {
-    pub(crate) const MAX_NAME: usize = 256;
-}
-
-use control_message::ControlMessage;
+use control_message::{ControlMessage, VERSION};
+use evfab_api::provider;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let mut inbox = bytes.to_vec();
-    while let Ok(Some(message)) = ControlMessage::take(&mut inbox) {
-        assert_eq!(ControlMessage::take(&mut message.to_bytes()).ok(), Some(Some(message)));
+    while let Ok(Some((message, _))) = ControlMessage::take(&mut inbox) {
+        let again = ControlMessage::take(&mut message.to_bytes(VERSION));
+        assert_eq!(again, Ok(Some((message, VERSION))));
     }
     if let Some((_, body)) = frame::Header::read(bytes) {
         assert_eq!(body.len() + frame::Header::LEN, bytes.len());
