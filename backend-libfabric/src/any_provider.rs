@@ -22,6 +22,8 @@ use crate::{Library, Options};
 #[debug("LibfabricProvider({})", self.info())]
 pub struct LibfabricProvider(Endpoints);
 
+// A transport has one, and a box would cost every call a load.
+#[allow(clippy::large_enum_variant)]
 enum Endpoints {
     Connected(Connected),
     Connectionless(Connectionless),

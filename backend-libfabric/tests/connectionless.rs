@@ -140,7 +140,8 @@ fn efa_and_cxi_are_used_as_their_source_requires() {
             for _ in 0..2 {
                 let link = pair.link().unwrap();
                 pair.exchange(&link, 50_000).unwrap();
-                assert_eq!(pair.ends[0].counters().bytes_copied, 0, "{provider}");
+                let is_copied = pair.ends[0].counters().bytes_copied > 0;
+                assert_eq!(is_copied, provider == "efa" && library.version() < (2, 6));
                 end_link(&mut pair, link);
                 pair.idle(MOMENT);
             }

@@ -116,7 +116,8 @@ fn open_offer(
         _ => AddressRemoval::WhenUnused,
     };
     let usual = known.rdm.frames_to_copy.map(|frames| frames * (sent_size - Settings::HEADER));
-    settings.zero_copy_above = options.zero_copy_above.or(usual).unwrap_or(usize::MAX);
+    let by_default = usual.filter(|_| version >= known.rdm.zero_copy_from);
+    settings.zero_copy_above = options.zero_copy_above.or(by_default).unwrap_or(usize::MAX);
     let has_tagged = !is_shm && usual.is_some() && settings.zero_copy_above < usize::MAX;
 
     let has_others = matches!(&local_ips, LocalIps::Only(others) if !others.is_empty());

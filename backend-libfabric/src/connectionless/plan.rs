@@ -84,6 +84,10 @@ impl Plan {
             _ => false,
         });
         let variables: Vec<_> = set.map(|variable| (variable.name, variable.value)).collect();
+        if variables.is_empty() && offer.provider().ends_with(RXM) {
+            // With another thread's, it would refuse its peers.
+            return process::with_users_variables(|| open(offer));
+        }
         process::with_variables(&variables, || open(offer))
     }
 

@@ -13,6 +13,7 @@ use libfabric_sys::*;
 use super::object::Object;
 use super::{Context, EventQueue, Info};
 use crate::process::exit;
+use crate::providers::RXM;
 
 /// Entries in one read of the completion queue.
 const BATCH: usize = 64;
@@ -44,9 +45,12 @@ impl Domain {
     pub(crate) fn open(fabric: Arc<Fabric>) -> Result<Arc<Self>, RawError> {
         let (parent, info) = (fabric.object.as_ptr(), fabric.info.as_ptr());
         // SAFETY: the fabric is open, and was made from this offer.
-        let object = unsafe {
+        let mut object = unsafe {
             Object::open(Call::Domain, |out| fi_domain(parent, info, out, ptr::null_mut()))
         }?;
+        if fabric.info.provider().ends_with(RXM) {
+            object.never_close_twice();
+        }
         Ok(Arc::new(Self { object, fabric }))
     }
 }

@@ -11,14 +11,17 @@ use libfabric_sys::*;
 use super::guarded;
 
 /// `EBUSY` leaves an object open and may pass, as on tcp with io_uring.
-const CLOSE_ATTEMPTS: usize = 3;
+const CLOSE_ATTEMPTS: u8 = 3;
 
 /// Recognises an object in a queue entry, without touching it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct ObjectId(pub(super) usize);
 
 /// An open object. `T` is one of the `fid_*` structs, which all begin with a `fid`.
-pub(super) struct Object<T>(NonNull<T>);
+pub(super) struct Object<T> {
+    raw: NonNull<T>,
+    close_attempts: u8,
+}
 
 // SAFETY: see the parent module: threads take turns, or the provider locks.
 unsafe impl<T> Send for Object<T> {}
@@ -35,12 +38,18 @@ impl<T> Object<T> {
     ) -> Result<Self, RawError> {
         let mut raw = ptr::null_mut();
         guarded(call, || open(&mut raw))?;
-        NonNull::new(raw).map(Self).ok_or(RawError::of_call(call, errno::FI_EOTHER))
+        let raw = NonNull::new(raw).ok_or(RawError::of_call(call, errno::FI_EOTHER))?;
+        Ok(Self { raw, close_attempts: CLOSE_ATTEMPTS })
+    }
+
+    /// For an object that a failed close leaves half freed.
+    pub(super) fn never_close_twice(&mut self) {
+        self.close_attempts = 1;
     }
 
     #[inline]
     pub(super) fn as_ptr(&self) -> *mut T {
-        self.0.as_ptr()
+        self.raw.as_ptr()
     }
 
     pub(super) fn fid(&self) -> *mut fid {
@@ -48,7 +57,7 @@ impl<T> Object<T> {
     }
 
     pub(super) fn id(&self) -> ObjectId {
-        ObjectId(self.0.addr().get())
+        ObjectId(self.raw.addr().get())
     }
 
     /// # Safety
@@ -85,16 +94,12 @@ impl<T> Object<T> {
     }
 
     fn try_close(&mut self) -> Result<(), RawError> {
-        // SAFETY: the object is open.
-        let class = unsafe { (*self.fid()).fclass };
-        // rxm frees part of a domain before it finds that busy, and would free it again.
-        let most = if class == FI_CLASS_DOMAIN as usize { 1 } else { CLOSE_ATTEMPTS };
         let mut attempts = 0;
         loop {
             attempts += 1;
             // SAFETY: the object is open, and after a success it is not used again.
             match guarded(Call::Close, || unsafe { fi_close(self.fid()) }) {
-                Err(raw) if raw.err == errno::EBUSY && attempts < most => {}
+                Err(raw) if raw.err == errno::EBUSY && attempts < self.close_attempts => {}
                 outcome => return outcome,
             }
         }

@@ -157,6 +157,7 @@ impl RdmEndpoint {
     }
 
     /// Gets memory ready for those of `access`'s rights that are local, and returns the descriptor.
+    /// For its rendezvous, a provider may let the peers of large messages read all of it.
     ///
     /// # Safety
     ///
@@ -171,8 +172,8 @@ impl RdmEndpoint {
         if !self.info().needs_local_regions() && !self.info().known().rdm.registers_buffers {
             return Ok(0);
         }
-        // SAFETY: the caller vouches for the memory, which gets no remote right. A region that is
-        // bound to the endpoint closes before it.
+        // SAFETY: the caller vouches for the memory, and no right to write is given away. A region
+        // that is bound to the endpoint closes before it.
         let region = unsafe {
             let key = number as u64 + 1;
             let region = MemoryRegion::register(domain, memory, access & Access::LOCAL, key)?;

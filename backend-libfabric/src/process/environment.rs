@@ -60,6 +60,12 @@ pub(crate) fn with_variables<R>(variables: &[(&str, &str)], action: impl FnOnce(
     result
 }
 
+/// Runs `action` while no other thread is inside `with_variables`.
+pub(crate) fn with_users_variables<R>(action: impl FnOnce() -> R) -> R {
+    let _turn = lock(&PUBLISHED);
+    action()
+}
+
 /// Whether the user has set a variable, as opposed to a thread inside `with_variables`.
 pub(crate) fn is_set(name: &str) -> bool {
     let _turn = lock(&PUBLISHED);

@@ -76,6 +76,8 @@ pub(crate) struct Rdm {
     pub(crate) sizes_own_queue: bool,
     /// A message that needs more frames is not copied. `None` if it has no way to do that.
     pub(crate) frames_to_copy: Option<usize>,
+    /// Before this version of libfabric, it copies all unless the user sets a size.
+    pub(crate) zero_copy_from: Version,
     /// Whether buffers are registered although it does not demand that.
     pub(crate) registers_buffers: bool,
     /// The peers that an endpoint can have in its life.

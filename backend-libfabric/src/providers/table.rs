@@ -13,6 +13,7 @@ const RDM: Rdm = Rdm {
     wakes: true,
     sizes_own_queue: false,
     frames_to_copy: None,
+    zero_copy_from: FIRST,
     registers_buffers: false,
     peers: None,
     keeps_addresses: false,
@@ -87,6 +88,8 @@ pub(super) static TABLE: [KnownProvider; 11] = [
         rdm: Rdm {
             packet_size: Some(8 << 10),
             frames_to_copy: Some(2),
+            // Until then, closing an endpoint waits without a limit for a peer that does not poll.
+            zero_copy_from: (2, 6),
             // Its descriptor says nothing of packets that wait to be sent again.
             wakes: false,
             // It numbers each peer's messages, and starts anew for an address that is inserted

@@ -36,7 +36,9 @@ impl World {
         let blocks = self.outages.blocks.iter().map(|block| {
             format!("a partition drops what {} sends to {}", name(block.from), name(block.to))
         });
-        listing(down.chain(blocks).chain(unpolled)) + &listing(channels) + &listing(listeners)
+        listing(down.chain(blocks).chain(unpolled))
+            + &listing(channels.chain(self.describe_sockets()))
+            + &listing(listeners)
     }
 
     fn describe(&self, endpoint: &Endpoint) -> String {

@@ -21,8 +21,10 @@ fn assert_says(report: &str, phrases: &[&str]) {
 
 #[test]
 fn torture_passes_with_every_kind_of_fault() {
-    let summary = Campaign::new(0..1000).run(torture::run);
-    assert!(summary.faults.keys().eq(FaultKind::ALL), "{summary:?}");
+    for campaign in [Campaign::new(0..1000), Campaign::new(0..300).profile(Profile::Rdm)] {
+        let summary = campaign.run(torture::run);
+        assert!(summary.faults.keys().eq(FaultKind::ALL), "{summary:?}");
+    }
 }
 
 #[test]
@@ -34,8 +36,10 @@ fn seeds_that_found_bugs_pass() {
 
 #[test]
 fn seeds_differ_and_each_plan_replays_exactly_from_its_text() {
-    let (campaign, mut hashes) = (Campaign::new(0..1), BTreeSet::new());
+    let mut hashes = BTreeSet::new();
     for seed in 0..300 {
+        let campaign =
+            Campaign::new(0..1).profile(Profile::ALL[seed as usize % Profile::ALL.len()]);
         let run = campaign.run_seed(seed, torture::run);
         let again = campaign.run_plan(&run.plan().to_string().parse().unwrap(), torture::run);
         assert_eq!((run.trace_hash(), run.plan()), (again.trace_hash(), again.plan()));

@@ -99,7 +99,11 @@ fn the_memlock_budget_counts_what_is_registered_now() {
         let second = transport.pool(2, 1 << 18).map(drop).map_err(|error| error.kind());
         assert_eq!(
             second,
-            if profile == Profile::Tcp { Ok(()) } else { Err(ErrorKind::Exhausted) }
+            if matches!(profile, Profile::Tcp | Profile::Rdm) {
+                Ok(())
+            } else {
+                Err(ErrorKind::Exhausted)
+            }
         );
         drop(first);
         transport.pool(4, 1 << 18).unwrap();

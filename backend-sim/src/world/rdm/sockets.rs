@@ -108,6 +108,18 @@ impl World {
             .map(|(key, it)| (key, it.hosts.1))
     }
 
+    /// The fabric knows no more of a channel than its socket.
+    pub(in crate::world) fn describe_sockets(&self) -> impl Iterator<Item = String> {
+        self.rdm.sockets.values().map(|socket| {
+            let [here, peer] = <[_; 2]>::from(socket.hosts).map(|host| &self.hosts[host].name);
+            match socket.peer.map(|peer| self.rdm.sockets.contains_key(&peer)) {
+                None => format!("{here}: a channel to {peer} waits for the handshake"),
+                Some(true) => format!("{here}: has a channel to {peer}"),
+                Some(false) => format!("{here}: has a channel to {peer}; the other end is gone"),
+            }
+        })
+    }
+
     pub(crate) fn connect_socket(
         &mut self,
         process: usize,

@@ -6,7 +6,8 @@
 //! Every `unsafe` call here rests on the same facts:
 //!
 //! 1. A send's memory is valid while its endpoint is open, until `on_payload` completes it.
-//! 2. A receive's is valid while it is in its endpoint's `receives`, which it leaves to complete.
+//! 2. A receive's is valid while it is in its endpoint's `receives`, which it leaves to succeed or
+//!    to be cancelled.
 //! 3. A peer's ranges are read only under its lease, and only within its host's regions.
 
 use std::collections::BTreeMap;
@@ -165,10 +166,12 @@ impl World {
         assert!(len <= space.len(), "a tagged message is longer than its receive");
         // SAFETY: facts 1 and 2.
         unsafe { data.copy_to(&space, 0..len) };
-        self.tagged(receiver).into_iter().for_each(|it| _ = it.receives.remove(&send.tag));
-        self.complete_rdm(receiver, |outcome| {
-            RdmCompletion::Tagged(context, outcome.map(|()| len))
-        });
+        let received =
+            |outcome: Result<_, _>| RdmCompletion::Tagged(context, outcome.map(|()| len));
+        // As on efa and rxm, a receive that has failed may still be written to.
+        if self.complete_rdm(receiver, received) {
+            self.tagged(receiver).into_iter().for_each(|it| _ = it.receives.remove(&send.tag));
+        }
         self.complete_rdm(send.from, |sent| RdmCompletion::Tagged(send.context, sent.map(|()| 0)));
     }
 

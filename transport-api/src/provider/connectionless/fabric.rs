@@ -164,8 +164,8 @@ pub trait FrameEndpoint {
 /// An endpoint that sends from the user's memory into the receive with the same tag, of 48 bits.
 ///
 /// An operation may never complete once its peer has failed. It touches its memory only until its
-/// completion has been read, or [`close`](Self::close) has succeeded, and a send only reads. No
-/// operation completes twice. Dropping the endpoint closes it.
+/// success or its [cancellation](Self::cancel) has been read, or [`close`](Self::close) has succeeded,
+/// and a send only reads. After any other error, only a close is sure to end it. Dropping the endpoint closes it.
 pub trait TaggedEndpoint {
     /// As [`FrameEndpoint::name`].
     fn name(&self) -> &[u8];
@@ -218,7 +218,7 @@ pub trait TaggedEndpoint {
         context: usize,
     ) -> Result<(), RawError>;
 
-    /// Asks for a receive to fail. That need not work, and does not once its message has begun.
+    /// Asks for a receive to fail with `ECANCELED`. That need not work, and does not once its message has begun.
     fn cancel(&mut self, context: usize);
 
     /// As [`FrameEndpoint::read`]. Each context comes with an error, or with a receive's length.

@@ -278,8 +278,14 @@ impl<F: Fabric> Connectionless<F> {
 
     /// After `Ok`, nothing touches the channel's buffers. No event names it any more.
     pub(super) fn close_channel(&mut self, id: HandleId) -> Result<(), RawError> {
-        let Some(channel) = self.channels.remove(id.index()) else { return Ok(()) };
+        let Some(channel) = self.channels.remove(id.index()) else {
+            let is_unclosed = self.unclosed.iter().any(|other| other.index() == id.index());
+            return if is_unclosed { Err(RawError::new(errno::EBUSY, 0)) } else { Ok(()) };
+        };
+        // It stays in the list if this fails or panics.
+        self.unclosed.push(channel.id);
         let taken_back = self.take_all_back(&channel);
+        self.unclosed.pop_if(|_| taken_back.is_ok());
         let bye = ControlMessage::Bye(Bye {
             consumed: channel.flow.consumed(),
             refused: channel.refused,

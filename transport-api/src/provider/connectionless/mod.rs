@@ -45,7 +45,7 @@ pub use self::fabric::{
 };
 use self::frame::Mark;
 pub use self::settings::{AddressRemoval, Settings};
-use crate::{Capabilities, Time};
+use crate::{Capabilities, HandleId, Time};
 
 /// A [`Provider`](super::Provider) of channels over the connectionless fabric `F`.
 #[derive(derive_more::Debug)]
@@ -54,6 +54,8 @@ pub struct Connectionless<F: Fabric> {
     channels: Channels,
     endpoints: Endpoints<F>,
     sockets: Sockets,
+    /// Channels whose buffers the fabric never gave back.
+    unclosed: Vec<HandleId>,
     /// The socket of each request that the application has not answered.
     requests: BTreeMap<u64, usize>,
     last_request: u64,
@@ -89,6 +91,7 @@ impl<F: Fabric> Connectionless<F> {
             channels: Channels::new(fabric.random()),
             endpoints: Endpoints::new(&settings),
             sockets: Sockets::default(),
+            unclosed: Vec::new(),
             requests: BTreeMap::new(),
             last_request: 0,
             sockets_read: None,

@@ -73,17 +73,9 @@ impl Incoming {
         self.granted.iter().map(|receive| receive.space.len()).sum()
     }
 
-    /// Without a length, the receive has failed.
-    pub(in crate::provider::connectionless) fn on_received(
-        &mut self,
-        number: u64,
-        len: Option<usize>,
-    ) {
+    pub(in crate::provider::connectionless) fn on_received(&mut self, number: u64, len: usize) {
         let receive = self.granted.get_mut(number.wrapping_sub(self.delivered) as usize);
-        match (receive, len) {
-            (Some(receive), Some(_)) => receive.len = len,
-            _ => self.stop(),
-        }
+        receive.into_iter().for_each(|receive| receive.len = Some(len));
     }
 
     pub(super) fn complete(&mut self, done: &mut Batch) {

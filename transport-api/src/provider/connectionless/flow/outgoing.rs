@@ -98,7 +98,7 @@ impl Outgoing {
     /// Whether another look could post something, after frames have left.
     pub(in crate::provider::connectionless) fn has_work(&self, queue_moved: bool) -> bool {
         match self.state {
-            Sending::Wanted => true,
+            Sending::Wanted | Sending::Offered { .. } | Sending::Failed | Sending::Stopped => true,
             Sending::Tagged { .. } => queue_moved,
             _ => false,
         }
@@ -116,12 +116,9 @@ impl Outgoing {
         }
     }
 
-    pub(in crate::provider::connectionless) fn on_sent(&mut self, number: u64, is_good: bool) {
+    pub(in crate::provider::connectionless) fn on_sent(&mut self, number: u64) {
         let send = self.in_flight.get_mut(number.wrapping_sub(self.completed) as usize);
         send.into_iter().for_each(|send| send.released = true);
-        if !is_good && matches!(self.state, Sending::Tagged { .. }) {
-            self.state = Sending::Failed;
-        }
     }
 
     pub(super) fn complete(&mut self, done: &mut Batch) {

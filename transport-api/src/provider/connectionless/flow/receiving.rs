@@ -47,7 +47,10 @@ impl Flow {
         done: &mut Batch,
     ) -> Option<()> {
         let (header, body) = Header::read_whole_message(frame, self.consumed as u16)?;
-        let is_plain = self.filled == 0 && self.early.is_empty() && !self.has_pulls();
+        let is_plain = self.filled == 0
+            && self.early.is_empty()
+            && !self.has_pulls()
+            && !self.incoming.is_active();
         let (op, space) = self.receives.front().filter(|_| is_plain)?;
         if body.len() > space.len() {
             return None;
@@ -77,7 +80,11 @@ impl Flow {
             return Ok(());
         }
         let follows_pulls = header.sequence == (self.consumed + self.pulls.len() as u64) as u16;
-        if header.kind == Kind::Pull && follows_pulls && self.early.is_empty() {
+        if header.kind == Kind::Pull
+            && follows_pulls
+            && self.early.is_empty()
+            && !self.incoming.is_active()
+        {
             return self.gather_pull(body, done);
         }
         self.finish_pulls(done)?;

@@ -97,8 +97,10 @@ impl Flow {
             self.owes_fence = false;
         }
         while self.has_window() && (self.tell_sender(wire)? || self.tell_receiver(wire)?) {}
-        self.has_other_work =
-            self.owes_fence || self.incoming.owes_frame() || self.outgoing.owes_frame();
+        self.has_other_work = self.owes_fence
+            || self.incoming.owes_frame()
+            || self.outgoing.owes_frame()
+            || self.outgoing.has_work(false);
         Ok(())
     }
 

@@ -3,7 +3,7 @@
 //! Every `unsafe` post here rests on the same facts:
 //!
 //! 1. The spans are those of an operation that the engine has posted, and that has not completed.
-//! 2. It stays in its flow, which neither completes it nor copies into it, until `read` has given
+//! 2. It stays in its flow, which neither completes it nor copies into it, until `read` has taken
 //!    its context back or the endpoint has closed. A channel that closes earlier closes the endpoint.
 
 use std::collections::BTreeMap;
@@ -21,6 +21,10 @@ use crate::{Call, Parts, Queue, RawError};
 
 /// Receives beyond which a channel gets only one at a time. Providers search them in a list.
 const SHARED_RECEIVES: usize = 1024;
+/// Reads in a row that may find nothing while a cancel is under way. On cxi the adapter does it.
+const EMPTY_READS: usize = 1024;
+/// What the fabric may hold for receives that no longer exist, before its endpoint is replaced.
+const MOST_STRAY_BYTES: usize = 1 << 30;
 /// A tag has the number of its series above that of its message.
 const NUMBER_BITS: u32 = 16;
 
@@ -31,6 +35,7 @@ pub(super) struct Owner {
     pub(super) queue: Queue,
     /// Of the message, in its series.
     pub(super) number: u64,
+    pub(super) is_cancelled: bool,
 }
 
 pub(in crate::provider::connectionless) struct Tagged<E> {
@@ -42,8 +47,10 @@ pub(in crate::provider::connectionless) struct Tagged<E> {
     /// By region.
     descriptors: BTreeMap<usize, Result<usize, RawError>>,
     last_series: u32,
+    /// An operation has failed, which does not mean that the fabric has let go of it.
+    failure: Option<RawError>,
     /// Bytes that peers may have sent to receives that were cancelled. The fabric keeps those.
-    pub(super) stray_bytes: usize,
+    stray_bytes: usize,
 }
 
 fn tag(series: u32, number: u64) -> u64 {
@@ -54,7 +61,16 @@ impl<E: TaggedEndpoint> Tagged<E> {
     pub(super) fn new(endpoint: E, random: u64) -> Self {
         let (owners, receives, entries, descriptors, stray_bytes) = Default::default();
         let last_series = random as u32;
-        Self { endpoint, owners, receives, entries, descriptors, last_series, stray_bytes }
+        Self {
+            endpoint,
+            owners,
+            receives,
+            entries,
+            descriptors,
+            last_series,
+            failure: None,
+            stray_bytes,
+        }
     }
 
     pub(super) fn name(&self) -> &[u8] {
@@ -129,7 +145,7 @@ impl<E: TaggedEndpoint> Tagged<E> {
     ) -> Result<usize, RawError> {
         let is_receive = owner.queue == Queue::Receive;
         let held = if is_receive { self.receives } else { self.owners.len() - self.receives };
-        if held == MAX_TAGGED_OPERATIONS / 2 {
+        if self.failure.is_some() || held == MAX_TAGGED_OPERATIONS / 2 {
             return Err(RawError::of_call(Call::Send, errno::EAGAIN));
         }
         let (segments, count) = self.segments(spans, regions)?;
@@ -145,6 +161,12 @@ impl<E: TaggedEndpoint> Tagged<E> {
         Ok(self.owners.insert(owner))
     }
 
+    /// Counts receives that are about to be cancelled, and returns whether the endpoint may stay.
+    pub(super) fn abandon(&mut self, capacity: usize) -> bool {
+        self.stray_bytes = self.stray_bytes.saturating_add(capacity);
+        self.stray_bytes <= MOST_STRAY_BYTES
+    }
+
     /// Returns whether the fabric gave back all these receives of a channel.
     pub(super) fn cancel_receives(
         &mut self,
@@ -157,29 +179,43 @@ impl<E: TaggedEndpoint> Tagged<E> {
                 .get(context)
                 .is_some_and(|it| it.channel == channel && it.queue == Queue::Receive)
         };
-        for context in contexts.iter().filter(|context| holds(&self.owners, **context)) {
-            self.endpoint.cancel(*context);
-        }
-        for _ in 0..DRAINING_READS {
-            if !contexts.iter().any(|context| holds(&self.owners, *context)) {
-                return true;
+        for &context in contexts {
+            if holds(&self.owners, context) {
+                self.owners[context].is_cancelled = true;
+                self.endpoint.cancel(context);
             }
-            if self.read(channels) != Ok(true) {
-                break;
+        }
+        let mut empty_reads = 0;
+        for _ in 0..DRAINING_READS {
+            // Only an empty queue shows that no second error follows for one of them.
+            match self.read(channels) {
+                Ok(true) => {}
+                Ok(false) if !contexts.iter().any(|it| holds(&self.owners, *it)) => return true,
+                Ok(false) if empty_reads < EMPTY_READS => empty_reads += 1,
+                _ => break,
             }
         }
         false
     }
 
+    /// After an error, the endpoint must be closed.
     pub(super) fn read(&mut self, channels: &mut Channels) -> Result<bool, RawError> {
-        self.endpoint.read(|context, outcome| {
+        let found = self.endpoint.read(|context, outcome| {
+            let was_cancelled = self.owners.get(context).is_some_and(|it| it.is_cancelled);
+            match outcome {
+                Err(raw) if !(was_cancelled && raw.err == errno::ECANCELED) => {
+                    return self.failure = Some(raw);
+                }
+                _ => {}
+            }
             let Some(owner) = self.owners.try_remove(context) else { return };
             self.receives -= usize::from(owner.queue == Queue::Receive);
             let channel = channels.all.get_mut(owner.channel.index()).and_then(Option::as_mut);
             let Some(channel) = channel.filter(|it| it.mark == owner.channel) else { return };
-            match owner.queue {
-                Queue::Send => channel.flow.outgoing.on_sent(owner.number, outcome.is_ok()),
-                Queue::Receive => channel.flow.incoming.on_received(owner.number, outcome.ok()),
+            match (owner.queue, outcome) {
+                (Queue::Send, _) => channel.flow.outgoing.on_sent(owner.number),
+                (Queue::Receive, Ok(len)) => channel.flow.incoming.on_received(owner.number, len),
+                (Queue::Receive, Err(_)) => {}
             }
             if channel.is_flowing() {
                 channel.flow.complete_tagged(&mut channels.done);
@@ -187,7 +223,8 @@ impl<E: TaggedEndpoint> Tagged<E> {
                 // The sender waits to hear of it, and the user may not poll again for long.
                 channels.urgent = true;
             }
-        })
+        });
+        self.failure.map_or(found, Err)
     }
 
     pub(in crate::provider::connectionless) fn try_wait(&mut self) -> bool {

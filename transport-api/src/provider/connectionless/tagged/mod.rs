@@ -32,8 +32,8 @@ impl<F: Fabric> Connectionless<F> {
             None => false,
             Some(Ok(found)) => found,
             Some(Err(raw)) => {
-                tracing::info!(%raw, "the queue of tagged messages has failed");
                 self.close_tagged(endpoint);
+                tracing::info!(%raw, "a tagged message has failed, and goes again in frames");
                 true
             }
         }

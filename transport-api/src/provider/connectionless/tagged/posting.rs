@@ -85,7 +85,8 @@ impl<F: Fabric> Connectionless<F> {
             return false;
         };
         let Some((number, message)) = channel.flow.next_tagged() else { return false };
-        let owner = Owner { channel: channel.mark, queue: Queue::Send, number };
+        let owner =
+            Owner { channel: channel.mark, queue: Queue::Send, number, is_cancelled: false };
         let mut post = || tagged.post(owner, to, message, &self.channels.regions);
         let posted = if number == 0 { F::connecting(post) } else { post() };
         if self.stall_check == Time::NEVER {
@@ -135,7 +136,8 @@ impl<F: Fabric> Connectionless<F> {
         let is_first = channel.flow.incoming.is_empty();
         let next = channel.flow.next_to_grant().filter(|_| is_first || tagged.has_spare_receives());
         let Some((number, space)) = next else { return false };
-        let owner = Owner { channel: channel.mark, queue: Queue::Receive, number };
+        let owner =
+            Owner { channel: channel.mark, queue: Queue::Receive, number, is_cancelled: false };
         match tagged.post(owner, (series, 0), space, &self.channels.regions) {
             Ok(context) => channel.flow.on_granted(context),
             Err(_) if is_first => channel.flow.incoming.state = Receiving::Stopping,

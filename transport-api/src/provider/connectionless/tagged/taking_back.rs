@@ -9,8 +9,6 @@ use crate::{RawError, Time};
 
 /// Sends that get no further between two looks, this far apart, are taken back.
 pub(super) const STALL: Duration = Duration::from_secs(5);
-/// What the fabric may hold for receives that no longer exist, before its endpoint is replaced.
-const MOST_STRAY_BYTES: usize = 256 << 20;
 
 impl<F: Fabric> Connectionless<F> {
     fn drain_tagged(&mut self, endpoint: usize) {
@@ -26,7 +24,6 @@ impl<F: Fabric> Connectionless<F> {
         let endpoint = self.endpoints.get(index)?;
         let error = endpoint.tagged.take()?.close().err();
         endpoint.tagged_pause = self.fabric.coarse_now() + self.settings.pause_after_failure;
-        tracing::debug!(?error, "closed a tagged endpoint to get its buffers back");
         for place in 0..self.channels.all.len() {
             let Some(channel) = &mut self.channels.all[place] else { continue };
             let is_here = channel.assignment.as_ref().is_some_and(|it| it.endpoint() == index);
@@ -42,6 +39,7 @@ impl<F: Fabric> Connectionless<F> {
                 }
             }
         }
+        tracing::debug!(?error, "closed a tagged endpoint to get its buffers back");
         error
     }
 
@@ -65,9 +63,13 @@ impl<F: Fabric> Connectionless<F> {
 
     pub(super) fn take_receives_back(&mut self, index: usize, endpoint: usize) {
         let Some(channel) = self.channels.get(index) else { return };
-        let (mark, contexts) = (channel.mark, channel.flow.incoming.contexts());
+        let (mark, incoming) = (channel.mark, &channel.flow.incoming);
+        let (contexts, capacity) = (incoming.contexts(), incoming.capacity());
         let tagged = self.endpoints.get(endpoint).and_then(|it| it.tagged.as_mut());
-        if tagged.is_some_and(|it| !it.cancel_receives(&contexts, mark, &mut self.channels)) {
+        let is_clear = |it: &mut Box<super::Tagged<_>>| {
+            it.abandon(capacity) && it.cancel_receives(&contexts, mark, &mut self.channels)
+        };
+        if !tagged.is_none_or(is_clear) {
             self.close_tagged(endpoint);
         }
         let Some(channel) = self.channels.get(index) else { return };
@@ -106,9 +108,8 @@ impl<F: Fabric> Connectionless<F> {
         let Some(tagged) = self.endpoints.get(index).and_then(|it| it.tagged.as_mut()) else {
             return Ok(());
         };
-        tagged.stray_bytes = tagged.stray_bytes.saturating_add(incoming.capacity());
         let is_clear = outgoing.is_idle()
-            && tagged.stray_bytes <= MOST_STRAY_BYTES
+            && tagged.abandon(incoming.capacity())
             && tagged.cancel_receives(&incoming.contexts(), channel.mark, &mut self.channels);
         if is_clear { Ok(()) } else { self.close_tagged(index).map_or(Ok(()), Err) }
     }
