@@ -187,7 +187,7 @@ impl World {
                 self.outages.parked.push((since, packet));
             } else if since + self.profile.retry_time() <= self.now {
                 self.give_up(waiter(&packet));
-                self.endpoints.get_mut(packet.to.endpoint).into_iter().for_each(|to| to.cut = true);
+                self.lose(&packet);
             } else {
                 let waiter = self.endpoints.get_mut(waiter(&packet));
                 waiter.into_iter().for_each(|waiter| waiter.stuck_since = None);
@@ -199,8 +199,16 @@ impl World {
     /// Forgets what a host that lost power was retransmitting.
     pub(super) fn forget_retransmissions(&mut self, host: usize) {
         let lost = self.outages.parked.extract_if(.., |(_, packet)| packet.from.host() == host);
-        for (_, packet) in lost {
-            self.endpoints.get_mut(packet.to.endpoint).into_iter().for_each(|to| to.cut = true);
+        for (_, packet) in lost.collect::<Vec<_>>() {
+            self.lose(&packet);
+        }
+    }
+
+    /// Nothing that follows a packet that is lost for good counts.
+    fn lose(&mut self, packet: &Packet) {
+        self.endpoints.get_mut(packet.to.endpoint).into_iter().for_each(|to| to.cut = true);
+        if let Body::Rdm(packet) = &packet.body {
+            self.cut_socket(packet);
         }
     }
 }

@@ -32,6 +32,8 @@ fn seeds_that_found_bugs_pass() {
     for seed in [17926, 21166] {
         assert_eq!(Campaign::new(0..1).run_seed(seed, torture::run).failure(), None);
     }
+    let rdm = Campaign::new(0..1).profile(Profile::Rdm);
+    assert_eq!(rdm.run_seed(13145, torture::run).failure(), None);
 }
 
 #[test]

@@ -281,9 +281,8 @@ impl World {
         let (address, limit) =
             (address.ok_or(refused(errno::EINVAL))?, self.hosts[host].peer_limit);
         let state = self.rdm_endpoint(endpoint, Call::AvInsert)?;
-        if state.inserted >= limit {
-            return Err(refused(errno::ENOSPC));
-        }
+        // shm crashes here.
+        assert!(state.inserted < limit, "an endpoint got more peers than it can have");
         state.inserted += 1;
         let earlier = state.entries.insert(address, Entry::default());
         assert!(earlier.is_none(), "an address was inserted twice");
@@ -293,7 +292,10 @@ impl World {
     pub(crate) fn remove_address(&mut self, endpoint: u64, entry: u64) {
         let Some(state) = self.rdm.endpoints.get_mut(&endpoint) else { return };
         let in_flight = state.entries.remove(&entry).map(|entry| entry.in_flight);
-        assert!(in_flight == Some(0), "an address was removed with {in_flight:?} sends in flight");
+        assert!(
+            in_flight == Some(0) || std::thread::panicking(),
+            "an address was removed with {in_flight:?} sends in flight"
+        );
     }
 
     /// The hosts of a send that may be posted now. Towards a dead peer none ever may.

@@ -30,6 +30,8 @@ pub(super) struct Socket {
     end: Option<Result<(), RawError>>,
     /// It was accepted, and has not written yet.
     owes_answer: bool,
+    /// Something from the peer was lost for good.
+    is_cut: bool,
     last_arrival: Time,
     unanswered_keepalives: u32,
 }
@@ -52,6 +54,7 @@ impl World {
             inbox,
             end,
             owes_answer,
+            is_cut: false,
             last_arrival,
             unanswered_keepalives,
         };
@@ -88,6 +91,12 @@ impl World {
         if let Some(socket) = self.rdm.sockets.get_mut(&key).filter(|it| it.end.is_none()) {
             socket.end = Some(Err(raw));
             self.make_ready(key);
+        }
+    }
+
+    pub(in crate::world) fn cut_socket(&mut self, lost: &RdmPacket) {
+        if let RdmPacket::Connected { to, .. } | RdmPacket::Bytes { to, .. } = lost {
+            self.socket(*to).into_iter().for_each(|socket| socket.is_cut = true);
         }
     }
 
@@ -166,7 +175,7 @@ impl World {
         match self.rdm.sockets.get_mut(&to) {
             None if bytes.is_empty() => {}
             None => self.refuse(hosts, from, RESET),
-            Some(socket) if socket.end.is_some() => {}
+            Some(socket) if socket.end.is_some() || socket.is_cut => {}
             Some(socket) => {
                 socket.inbox.extend(bytes);
                 socket.end = bytes.is_empty().then_some(Ok(()));

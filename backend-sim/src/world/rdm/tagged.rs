@@ -63,7 +63,8 @@ impl World {
     pub(crate) fn deregister_tagged(&mut self, endpoint: u64, region: usize) {
         let Some(tagged) = self.tagged(endpoint) else { return };
         let is_used = tagged.in_flight.values().flatten().any(|used| *used == region);
-        assert!(!is_used, "a region was deregistered while the fabric had a buffer of it");
+        let is_fine = !is_used || std::thread::panicking();
+        assert!(is_fine, "a region was deregistered while the fabric had a buffer of it");
         tagged.regions.remove(&region);
     }
 
