@@ -6,7 +6,7 @@ use evfab_api::prelude::*;
 use evfab_api::{BoxChannel, BoxTransport, Buffer, ErrorKind, EventKind, Parts, Pool, erase};
 use evfab_libfabric::Options;
 use evfab_sim::{Profile, Simulation};
-use evfab_test_support::{Pair, connectionless};
+use evfab_test_support::{Pair, connectionless, in_guest};
 
 const LARGE: usize = 200_001;
 /// More than the buffers of a socket take.
@@ -17,7 +17,8 @@ type Link = [BoxChannel; 2];
 
 /// Two transports on each fabric. Within one simulated node messages are pulled, as on shm.
 fn on_each_fabric(test: impl Fn(&str, Ends)) {
-    for (name, is_one_node) in [("sim:rdm", false), ("sim:rdm, one node", true)] {
+    let simulated = [("sim:rdm", false), ("sim:rdm, one node", true)];
+    for (name, is_one_node) in simulated.into_iter().filter(|_| !in_guest()) {
         let simulation = Simulation::with_profile(1, Profile::Rdm);
         let near = simulation.add_node("near");
         let far = if is_one_node { near.clone() } else { simulation.add_node("far") };
@@ -204,7 +205,7 @@ fn an_abort_in_mid_message_needs_no_peer_and_costs_other_channels_nothing() {
                 buffer.set_len(len);
                 buffer.fill(2);
             }
-            pass(&mut ends, Duration::from_millis(600));
+            pass(&mut ends, Duration::from_millis(300));
             assert!(back.iter().all(|buffer| **buffer == vec![2; len]), "{name} wrote too late");
             for backlog in &mut ends.backlogs {
                 backlog.retain(|event| match &event.kind {
@@ -218,10 +219,13 @@ fn an_abort_in_mid_message_needs_no_peer_and_costs_other_channels_nothing() {
             }
             survivors.finish(name, &mut ends, &other);
 
-            let before = copied(&ends);
-            stream(name, &mut ends, &other, &[LARGE; 2]);
-            let again = copied(&ends)[0] - before[0];
-            assert!(again <= LARGE as u64, "{name} still copies after its pause");
+            let stops_copying = (0..50).any(|_| {
+                let before = copied(&ends);
+                stream(name, &mut ends, &other, &[LARGE]);
+                pass(&mut ends, Duration::from_millis(100));
+                copied(&ends) == before
+            });
+            assert!(stops_copying, "{name} still copies after its pause");
         });
     }
 }

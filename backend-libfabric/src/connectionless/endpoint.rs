@@ -11,6 +11,7 @@ use evfab_api::{Call, RawError};
 use super::plan::{Plan, Watch};
 use super::shm::{self, OwnedFile};
 use crate::ffi::Frames;
+use crate::interpose::accepted::Accepted;
 use crate::interpose::datagrams::SenderFilter;
 use crate::interpose::shm_space;
 use crate::os::os_error;
@@ -28,6 +29,7 @@ pub(crate) struct Endpoint {
     peers: HashMap<u64, Peer>,
     filter: Option<SenderFilter>,
     frames: Frames,
+    _accepted: Option<Accepted>,
     name: Vec<u8>,
     file: Option<Arc<OwnedFile>>,
     lock_recovery: Option<LockRecovery>,
@@ -36,14 +38,14 @@ pub(crate) struct Endpoint {
 impl Endpoint {
     pub(super) fn open(plan: &Plan, ip: Option<IpAddr>) -> Result<Self, RawError> {
         let name = plan.is_shm.then(shm::new_name);
-        let (frames, filter) = plan.with_offer(ip, false, |offer| {
+        let ((frames, _accepted), filter) = plan.with_offer(ip, false, |offer| {
             let trusts_datagrams = offer.known().rdm.trusts_datagrams;
             let open =
                 || Frames::open(offer, plan.frame_size, name.as_deref(), plan.sleeper.is_some());
             if trusts_datagrams {
-                SenderFilter::around(plan.library.path(), open)
+                SenderFilter::around(plan.library.path(), || Ok((open()?, None)))
             } else if plan.is_shm {
-                Ok((shm_space::reserving(open)?, None))
+                Ok(((shm_space::reserving(open)?, None), None))
             } else {
                 Ok((plan.guarding_ports(open)?, None))
             }
@@ -54,7 +56,16 @@ impl Endpoint {
         let recovery = plan.is_shm.then(|| LockRecovery::start(&name, plan.library.version()));
         let lock_recovery = recovery.transpose().map_err(|error| os_error(&error))?.flatten();
         let watch = plan.watch(endpoint.completions())?;
-        Ok(Self { watch, peers: HashMap::new(), filter, frames, name, file, lock_recovery })
+        Ok(Self {
+            watch,
+            peers: HashMap::new(),
+            filter,
+            frames,
+            _accepted,
+            name,
+            file,
+            lock_recovery,
+        })
     }
 }
 

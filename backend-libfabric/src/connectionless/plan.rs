@@ -7,9 +7,10 @@ use evfab_api::provider::{OsSleeper, errno};
 use evfab_api::{Call, RawError};
 
 use crate::ffi::{Completions, Info, Query, VerbsDevice};
+use crate::interpose::accepted::Accepted;
 use crate::interpose::sockets::{PortUse, guarding_ports};
 use crate::os::watch;
-use crate::providers::{RXM, When};
+use crate::providers::{Family, RXM, When};
 use crate::{Library, process};
 
 /// The addresses for which an endpoint opens on the address of its channel's TCP connection. Other
@@ -92,9 +93,17 @@ impl Plan {
     }
 
     /// Runs `open`, in which the provider may start to listen on a port of its own.
-    pub(super) fn guarding_ports<R>(&self, open: impl FnOnce() -> R) -> R {
+    pub(super) fn guarding_ports<R>(
+        &self,
+        open: impl FnOnce() -> Result<R, RawError>,
+    ) -> Result<(R, Option<Accepted>), RawError> {
         let family = self.offer.known().family;
-        guarding_ports(self.library.file_and_version(), family, PortUse::Data, open)
+        let open = || guarding_ports(self.library.file_and_version(), family, PortUse::Data, open);
+        if family != Some(Family::Tcp) || !self.offer.provider().ends_with(RXM) {
+            return Ok((open()?, None));
+        }
+        let (opened, accepted) = Accepted::around(open);
+        Ok((opened?, Some(accepted)))
     }
 
     pub(super) fn watch(&self, completions: &Completions) -> Result<Option<Watch>, RawError> {

@@ -8,20 +8,22 @@ use evfab_api::{Access, Call, RawError};
 
 use super::plan::{Plan, Watch};
 use crate::ffi::TaggedQueues;
+use crate::interpose::accepted::Accepted;
 
 pub(crate) struct Tagged {
     watch: Option<Watch>,
     queues: TaggedQueues,
+    _accepted: Option<Accepted>,
     name: Vec<u8>,
 }
 
 impl Tagged {
     pub(super) fn open(plan: &Plan, ip: Option<IpAddr>) -> Result<Self, RawError> {
-        let queues = plan.with_offer(ip, true, |offer| {
+        let (queues, _accepted) = plan.with_offer(ip, true, |offer| {
             plan.guarding_ports(|| TaggedQueues::open(offer, plan.sleeper.is_some()))
         })?;
         let name = queues.endpoint().name()?;
-        Ok(Self { watch: plan.watch(queues.endpoint().completions())?, queues, name })
+        Ok(Self { watch: plan.watch(queues.endpoint().completions())?, queues, _accepted, name })
     }
 }
 

@@ -4,6 +4,7 @@
 //! in the import table of libfabric and of its provider plug-ins, and of nothing else in the process.
 //! This relies on no private layout: where a version does not make a call, the replacement is idle.
 
+pub(crate) mod accepted;
 pub(crate) mod data_sockets;
 pub(crate) mod datagrams;
 mod imports;

@@ -12,7 +12,7 @@ use libc::{SOCK_CLOEXEC, sockaddr, socklen_t};
 use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 
-use super::{data_sockets, datagrams, imports, scoped, set_errno, type_of_service};
+use super::{accepted, data_sockets, datagrams, imports, scoped, set_errno, type_of_service};
 use crate::providers::Family;
 use crate::providers::Version;
 use crate::sync::lock;
@@ -126,6 +126,7 @@ extern "C" fn epoll_create(_size: c_int) -> c_int {
 }
 
 unsafe extern "C" fn listen(fd: c_int, backlog: c_int) -> c_int {
+    accepted::note_listener(fd);
     let guard = LISTENING.get();
     set_guard(fd, guard);
     if matches!(guard, Some(Guard::TimeOut { .. })) && fd >= 0 {
@@ -144,6 +145,7 @@ unsafe extern "C" fn accept(fd: c_int, peer: *mut sockaddr, len: *mut socklen_t)
     let accepted = unsafe { libc::accept4(fd, peer, len, SOCK_CLOEXEC | mode) };
     if accepted >= 0 {
         set_guard(accepted, guard);
+        accepted::note_socket(fd, accepted);
     }
     accepted
 }
