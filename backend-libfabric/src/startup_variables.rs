@@ -6,7 +6,7 @@ use std::time::Duration;
 use evfab_api::provider::Cause;
 use evfab_api::{ErrorKind, SetupError, Step};
 
-use crate::providers::When;
+use crate::providers::{CONNECTIONLESS, When};
 use crate::{Adapter, AdapterKind, KnownProvider, process};
 
 const RNR_TIMER: &str = "FI_VERBS_MIN_RNR_TIMER";
@@ -79,6 +79,10 @@ impl StartSettings<'_> {
             When::Always => true,
             When::ForItsAdapters => driver == Some(row.name()),
             When::ForSoftRoce => only_soft_roce && !process::is_set(variable.name),
+            When::ForItsRdm => {
+                let named = self.provider.and_then(|name| name.strip_suffix(CONNECTIONLESS));
+                named == Some(row.name()) && adapters.is_empty() && !process::is_set(variable.name)
+            }
             When::ForRxm | When::ForTaggedRxm => false,
         })
         .map(|(_, variable)| (variable.name, variable.value.into()))
@@ -108,6 +112,21 @@ mod tests {
             let variables = StartSettings { provider, rnr_code: None }.variables(&adapters);
             let off = variables.contains(&("FI_MR_CACHE_MAX_COUNT", "0".into()));
             assert_eq!(off, is_off, "{kinds:?} {provider:?}");
+        }
+    }
+
+    #[test]
+    fn rxm_gets_fewer_buffers_only_where_it_runs_over_tcp() {
+        let adapter = [Adapter { name: String::new(), kind: InfiniBandOrRoce, ports: Vec::new() }];
+        for (adapters, provider, has_fewer) in [
+            (&[][..], Some("tcp:rdm"), true),
+            (&[], Some("tcp"), false),
+            (&[], None, false),
+            (&adapter, Some("tcp:rdm"), false),
+        ] {
+            let variables = StartSettings { provider, rnr_code: None }.variables(adapters);
+            let is_set = variables.iter().any(|(name, _)| *name == "FI_OFI_RXM_MSG_RX_SIZE");
+            assert_eq!(is_set, has_fewer, "{provider:?}");
         }
     }
 

@@ -198,6 +198,7 @@ int main(int argc, char **argv) {
     is_rdm = !strcmp(provider, "shm") || !strcmp(provider, "tcp:rdm");
     /* On libfabric 1.17, a stream of 128 KiB is a third faster without rxm's rendezvous. */
     setenv("FI_OFI_RXM_EAGER_LIMIT", "1073741824", 0);
+    setenv("FI_OFI_RXM_MSG_RX_SIZE", "896", 0);
     size = atol(argv[3]);
     window = WINDOW_BYTES / size;
     window = window < 2 ? 2 : window > 64 ? 64 : window;

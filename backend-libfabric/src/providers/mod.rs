@@ -120,6 +120,9 @@ pub(crate) enum When {
     ForItsAdapters,
     /// As the library starts, if every adapter is soft-RoCE and the user has not set it.
     ForSoftRoce,
+    /// As the library starts for this provider's connectionless endpoints, if the user has not set
+    /// it and the host has no adapter, whose other users it would affect.
+    ForItsRdm,
     /// As an endpoint opens through rxm, if the device has shared receive queues and the user has
     /// not set it.
     ForRxm,

@@ -173,13 +173,18 @@ pub(super) static TABLE: [KnownProvider; 11] = [
         addressing: Addressing::HostIp,
         rdm: Rdm { frame_size: 64 << 10, frames_to_copy: Some(1), ..RDM },
         marking: Marking::Dscp,
-        // Every message has its receive, so rxm's rendezvous would only cost time. It would also
-        // leave a key to the buffer behind if the endpoint closes.
-        variables: &[Variable {
-            name: "FI_OFI_RXM_EAGER_LIMIT",
-            value: "1073741824",
-            when: When::ForTaggedRxm,
-        }],
+        variables: &[
+            // Every message has its receive, so rxm's rendezvous would only cost time. It would
+            // also leave a key to the buffer behind if the endpoint closes.
+            Variable {
+                name: "FI_OFI_RXM_EAGER_LIMIT",
+                value: "1073741824",
+                when: When::ForTaggedRxm,
+            },
+            // rxm fills 4,096 buffers as an endpoint opens, 1,024 at a time. Over tcp, only a
+            // message that has arrived in part holds one.
+            Variable { name: "FI_OFI_RXM_MSG_RX_SIZE", value: "896", when: When::ForItsRdm },
+        ],
         weaknesses: &[
             Weakness {
                 versions: FIRST..(1, 17),
