@@ -19,6 +19,30 @@ fn ring(size: usize, max_in_flight: usize) -> Ring {
     Ring::new(region.slice(0..size).unwrap(), max_in_flight).unwrap()
 }
 
+#[test]
+fn overlapping_pieces_share_bytes_that_stay_until_both_are_dropped() {
+    let mut ring = ring(100, 4);
+    let spans = |parts: &evfab_api::Parts| -> Vec<_> {
+        let span = |part: &evfab_api::Part| match part {
+            evfab_api::Part::Slice(slice) => (slice.offset(), slice.len()),
+            other => panic!("{other:?}"),
+        };
+        parts.iter().map(span).collect()
+    };
+    let (first, second) =
+        (ring.take_overlapping(40, 15).unwrap(), ring.take_overlapping(40, 15).unwrap());
+    assert_eq!((spans(&first), spans(&second)), (vec![(0, 55)], vec![(40, 55)]));
+    // Its overlap would reach into the first piece.
+    assert!(ring.take_overlapping(10, 15).unwrap_err().is_retryable());
+    drop(first);
+    assert_eq!(ring.free_position(), 40);
+    assert_eq!(spans(&ring.take_overlapping(10, 15).unwrap()), [(80, 20), (0, 5)]);
+    assert_eq!(ring.free_position(), 40);
+    drop(second);
+    assert_eq!(ring.free_position(), 90);
+    assert!(!ring.take_overlapping(1, usize::MAX).unwrap_err().is_retryable());
+}
+
 #[derive(Default)]
 struct Wakes(AtomicUsize);
 

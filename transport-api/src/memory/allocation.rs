@@ -3,9 +3,10 @@
 use std::any::Any;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 
+use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
@@ -147,6 +148,35 @@ impl Memory {
         })
     }
 
+    /// Allocates `len` zeroed bytes that other processes can read, and returns the descriptor that
+    /// they map. The kernel lets nobody write or resize the memory through it. Needs Linux 5.1.
+    ///
+    /// ```
+    /// use evfab::{Memory, SharedMemory};
+    ///
+    /// let (mut memory, descriptor) = Memory::allocate_exported(64)?;
+    /// memory[8] = 1;
+    /// assert_eq!(SharedMemory::map_read_only(&descriptor, 0, 64)?.load_u64(8)?, 1_u64.to_le());
+    /// assert!(SharedMemory::map(&descriptor, 0, 64).is_err());
+    /// # Ok::<(), evfab::SetupError>(())
+    /// ```
+    pub fn allocate_exported(len: usize) -> Result<(Self, OwnedFd), SetupError> {
+        Self::check_size(len)?;
+        let export = || {
+            let file = fs::memfd_create("evfab", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+            fs::ftruncate(&file, len as u64)?;
+            let mapping =
+                Allocation::map(file.as_fd(), 0, len, ProtFlags::READ | ProtFlags::WRITE)?;
+            // This mapping stays the only one that can change the bytes, so it may lend references.
+            let fixed_size = SealFlags::SHRINK | SealFlags::GROW;
+            fs::fcntl_add_seals(&file, fixed_size | SealFlags::FUTURE_WRITE | SealFlags::SEAL)?;
+            Ok((Self(mapping), file))
+        };
+        export().map_err(|errno: Errno| {
+            cause::NO_MEMORY.at(Step::Allocate).explain(format!("{len} bytes in a memfd: {errno}"))
+        })
+    }
+
     pub(crate) fn prefer_huge_pages(&self) {
         self.0.prefer_huge_pages();
     }
@@ -188,8 +218,8 @@ impl Deref for Memory {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: the bytes are initialised and private, and a region that holds a `Memory` never
-        // derefs it.
+        // SAFETY: the bytes are initialised, no other mapping can write them, and a region that
+        // holds a `Memory` never derefs it.
         unsafe { std::slice::from_raw_parts(self.0.start.as_ptr(), self.0.len) }
     }
 }

@@ -91,7 +91,13 @@ impl Ring {
     ///
     /// The error is retryable while earlier pieces are in the way.
     pub fn take(&mut self, len: usize) -> Result<Parts, Error> {
-        let size = self.size();
+        self.take_overlapping(len, 0)
+    }
+
+    /// Like [`take`](Self::take), with `overlap` more bytes at the end, with which the next piece
+    /// begins again. Time slices overlap like this, so that no signal is cut in two.
+    pub fn take_overlapping(&mut self, step: usize, overlap: usize) -> Result<Parts, Error> {
+        let (size, len) = (self.size(), step.saturating_add(overlap));
         if len > size {
             return Err(cause::OUT_OF_RANGE.at(Step::UseMemory).sizes(size, 0));
         }
@@ -107,7 +113,7 @@ impl Ring {
         if before_wrap < len {
             parts.push(self.memory.leased(0..len - before_wrap, lease));
         }
-        self.taken = self.taken.wrapping_add(len as u64);
+        self.taken = self.taken.wrapping_add(step as u64);
         self.ends.push_back(self.taken);
         Ok(parts)
     }

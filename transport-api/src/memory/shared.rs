@@ -7,7 +7,7 @@ use std::any::Any;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use rustix::fs::{FileType, fstat};
@@ -107,9 +107,12 @@ impl SharedMemory {
         let mut at = span(offset, destination.len(), self.size())?.start;
         while !destination.is_empty() {
             let step = match self.cell(at) {
-                Cell::Word(word, 0) if destination.len() >= WORD => {
-                    destination[..WORD].copy_from_slice(&word.load(Relaxed).to_ne_bytes());
-                    WORD
+                Cell::Word(_, 0) if destination.len() >= WORD => {
+                    let chunks = destination.as_chunks_mut().0;
+                    for (word, chunk) in self.words(at, chunks.len()).iter().zip(&mut *chunks) {
+                        *chunk = word.load(Relaxed).to_ne_bytes();
+                    }
+                    chunks.len() * WORD
                 }
                 Cell::Word(word, place) => {
                     destination[0] = word.load(Relaxed).to_ne_bytes()[place];
@@ -130,10 +133,12 @@ impl SharedMemory {
         self.check_writable()?;
         let mut at = span(offset, source.len(), self.size())?.start;
         while let Some(&first) = source.first() {
-            let step = match (self.cell(at), source.first_chunk::<WORD>()) {
-                (Cell::Word(word, 0), Some(bytes)) => {
-                    word.store(u64::from_ne_bytes(*bytes), Relaxed);
-                    WORD
+            let step = match (self.cell(at), source.as_chunks().0) {
+                (Cell::Word(_, 0), chunks @ [_, ..]) => {
+                    for (word, chunk) in self.words(at, chunks.len()).iter().zip(chunks) {
+                        word.store(u64::from_ne_bytes(*chunk), Relaxed);
+                    }
+                    chunks.len() * WORD
                 }
                 (Cell::Word(word, place), _) => {
                     let _ = word.fetch_update(Relaxed, Relaxed, |old| {
@@ -167,6 +172,18 @@ impl SharedMemory {
         self.word(offset).map(|word| word.store(value, Release))
     }
 
+    /// Stores `new` in an aligned word if that holds `current`, and returns whether it did. The
+    /// ordering is sequentially consistent.
+    pub fn compare_exchange_u64(
+        &self,
+        offset: usize,
+        current: u64,
+        new: u64,
+    ) -> Result<bool, Error> {
+        self.check_writable()?;
+        self.word(offset).map(|word| word.compare_exchange(current, new, SeqCst, SeqCst).is_ok())
+    }
+
     pub(crate) fn is_writable(&self) -> bool {
         self.writable
     }
@@ -189,6 +206,16 @@ impl SharedMemory {
             Cell::Word(word, 0) => Ok(word),
             _ => Err(cause::MISALIGNED.at(Step::UseMemory)),
         }
+    }
+
+    #[inline]
+    fn words(&self, offset: usize, count: usize) -> &[AtomicU64] {
+        let first = self.as_ptr().wrapping_add(offset).cast::<AtomicU64>();
+        assert!(
+            first.is_aligned() && offset <= self.size() && count <= (self.size() - offset) / WORD
+        );
+        // SAFETY: as for a word in `cell`.
+        unsafe { std::slice::from_raw_parts(first, count) }
     }
 
     #[inline]
