@@ -55,6 +55,7 @@ impl Account {
             no_majority: sum(|n| n.losses.no_majority),
             not_taken: sum(|n| n.losses.not_taken),
             damaged: sum(|n| n.losses.damaged),
+            abandoned: sum(|n| n.losses.abandoned),
         };
         losses.in_flight =
             sources.values().map(lost_of).sum::<u64>().saturating_sub(losses.total());

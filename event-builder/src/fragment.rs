@@ -61,3 +61,10 @@ pub struct Fragment<'a> {
     /// What the source pushed.
     pub payload: &'a [u8],
 }
+
+impl<'a> Fragment<'a> {
+    /// For code that reads stored fragments.
+    pub fn new(source: usize, payload: &'a [u8]) -> Self {
+        Self { source, payload }
+    }
+}

@@ -1,7 +1,7 @@
 //! The parts of an event builder that every experiment needs, over any evfab transport.
 //!
-//! It moves and assembles events. It does not read a detector or store anything: a [`Source`] of
-//! yours supplies fragments, and a [`Sink`] of yours takes events.
+//! It moves and assembles events. A [`Source`] supplies fragments, and a [`Sink`] takes events.
+//! `evfab-experiment` has sources and sinks for files and for other processes.
 //!
 //! - A [`Node`] is a source, a builder or both. It carries on when other nodes fail.
 //! - A [`Control`] watches and stops a node from any thread, and an [`Account`] sums up a run.
@@ -19,6 +19,7 @@ mod config;
 mod driver;
 mod error;
 mod fragment;
+mod histogram;
 mod layout;
 pub mod link;
 pub mod lseb;
@@ -30,11 +31,12 @@ mod stats;
 mod testing;
 
 pub use account::Account;
-pub use builder::{Block, BuiltEvent, Integrity, Sink};
+pub use builder::{Block, BuiltEvent, Integrity, Sink, Tee};
 pub use config::{Assignment, Config, Role};
 pub use driver::{Drive, Progress};
 pub use error::{BoxError, Cause, Error};
 pub use fragment::{Fragment, FragmentHeader};
+pub use histogram::Histogram;
 pub use node::{Control, Node, Phase, Unused};
 pub use readout::{Generator, LinearShift, PackError, Packer, Schedule, Source, Supply};
-pub use stats::{Losses, PeerStats, Stats};
+pub use stats::{EventCounts, Losses, PeerStats, Stats};

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Config;
+use crate::{Config, Histogram};
 
 /// The most ranges in [`Stats::ids_read`].
 const MOST_ID_RANGES: usize = 1024;
@@ -26,6 +26,17 @@ pub struct Stats {
     pub events_incomplete: u64,
     /// Events delivered with a fragment that failed its check.
     pub events_corrupt: u64,
+    /// Those of the three counts above that the sink still holds. If it gives one back as failed or
+    /// abandoned, that count goes down again.
+    pub in_sink: EventCounts,
+    /// Events that were built here, and lost as the sink failed, hung or was stopped first.
+    pub events_not_taken: u64,
+    /// Events that were built here, and that the sink [abandoned](crate::Block::abandon).
+    pub events_abandoned: u64,
+    /// How many more messages the builder has room for, from the source that has the least.
+    pub free_room: u64,
+    /// For each delivered event, the time from the arrival of its block's first message to the sink.
+    pub time_to_sink: Histogram,
     /// From the first event that the source supplied to the last.
     pub events_read: Option<Range<u64>>,
     /// How many fragments it supplied.
@@ -44,6 +55,19 @@ pub struct Stats {
     pub wire_bytes: u64,
     /// The traffic with each rank, this one included.
     pub peers: Vec<PeerStats>,
+}
+
+/// Events by their [`Integrity`](crate::Integrity).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct EventCounts {
+    /// Whole.
+    pub built: u64,
+    /// Without some source.
+    pub incomplete: u64,
+    /// With a damaged fragment.
+    pub corrupt: u64,
 }
 
 /// A node's traffic with one rank.
@@ -87,6 +111,8 @@ pub struct Losses {
     pub not_taken: u64,
     /// They could not be found in a damaged message.
     pub damaged: u64,
+    /// Their sink took them and gave them up, as it does when a consumer dies.
+    pub abandoned: u64,
 }
 
 impl Losses {
@@ -95,7 +121,7 @@ impl Losses {
         self.by_cause().iter().map(|(count, _)| count).sum()
     }
 
-    fn by_cause(&self) -> [(u64, &'static str); 6] {
+    fn by_cause(&self) -> [(u64, &'static str); 7] {
         [
             (self.in_flight, "with a node or link that failed"),
             (self.unsent, "never sent"),
@@ -103,6 +129,7 @@ impl Losses {
             (self.no_majority, "without a majority of the sources"),
             (self.not_taken, "not taken by their sink"),
             (self.damaged, "in damaged messages"),
+            (self.abandoned, "abandoned by their sink or consumer"),
         ]
     }
 }
@@ -122,8 +149,18 @@ impl Stats {
             rank: Some(rank),
             has_gaps: is_sliced || config.sparse.contains(&rank),
             ids_read: Some(Vec::new()),
+            free_room: if config.role(rank).is_builder() { config.credits as u64 } else { 0 },
             peers: vec![PeerStats::default(); config.nodes()],
             ..Self::default()
+        }
+    }
+
+    /// The delivered events that the sink has finished with. These counts never go down in a run.
+    pub fn settled(&self) -> EventCounts {
+        EventCounts {
+            built: self.events_built.saturating_sub(self.in_sink.built),
+            incomplete: self.events_incomplete.saturating_sub(self.in_sink.incomplete),
+            corrupt: self.events_corrupt.saturating_sub(self.in_sink.corrupt),
         }
     }
 

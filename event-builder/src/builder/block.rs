@@ -1,13 +1,12 @@
 //! Built events, as the sink sees them.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::task::Waker;
+use std::sync::Arc;
 
-use evfab_api::Buffer;
+use evfab_api::{Buffer, Time};
 
 use super::message::Index;
+use super::returns::{Loss, Returns, Ticket};
 use crate::{BoxError, Cause, Fragment};
 
 /// Whether an event has all its fragments.
@@ -25,10 +24,11 @@ pub enum Integrity {
 pub(super) struct Message {
     pub(super) buffer: Buffer,
     pub(super) index: Index,
+    pub(super) arrived_at: Time,
 }
 
 /// The part of one source's message that belongs to a block.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Share {
     pub(super) source: usize,
     pub(super) is_sparse: bool,
@@ -43,7 +43,7 @@ impl Share {
 }
 
 /// The events in a range of ids.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Contents {
     covered: Range<u64>,
     /// The ids of the events, or `None` if every covered id is one.
@@ -83,6 +83,11 @@ impl Contents {
         self.listed.as_ref().map_or((self.covered.end - self.covered.start) as usize, Vec::len)
     }
 
+    /// When its first message came.
+    pub(super) fn arrived_at(&self) -> Time {
+        self.shares.iter().map(|share| share.message.arrived_at).min().unwrap_or(Time::NEVER)
+    }
+
     fn is_sound(&self) -> bool {
         self.shares.iter().all(|share| share.message.index.is_sound())
     }
@@ -111,81 +116,70 @@ impl Contents {
 }
 
 #[derive(Debug)]
-pub(super) struct Failed {
-    pub(super) contents: Contents,
-    pub(super) run_number: u64,
-    pub(super) cause: Cause,
-}
-
-/// What comes back from the sink, on any thread.
-#[derive(Debug)]
-pub(super) struct Returns {
-    /// Something has come back since the node last looked.
-    pub(super) pending: AtomicBool,
-    /// Blocks that the sink has not dropped yet.
-    pub(super) kept: AtomicUsize,
-    pub(super) failed: Mutex<Vec<Failed>>,
-    pub(super) waker: Waker,
-}
-
-#[derive(Debug)]
-struct ReturnOnDrop(Arc<Returns>);
-
-impl Drop for ReturnOnDrop {
-    fn drop(&mut self) {
-        self.0.kept.fetch_sub(1, Ordering::Relaxed);
-        self.0.pending.store(true, Ordering::Release);
-        self.0.waker.wake_by_ref();
-    }
+struct Delivered {
+    contents: Contents,
+    /// The last field, so that it is dropped after the buffers.
+    ticket: Ticket,
 }
 
 /// The events of a range of ids, in the buffers that received their fragments.
 ///
-/// The range is a block of the run, or part of one if a source sent it in several messages.
-#[derive(Debug)]
-pub struct Block {
-    contents: Contents,
-    run_number: u64,
-    /// The last field, so that it is dropped after the buffers.
-    on_drop: ReturnOnDrop,
-}
+/// The range is a block of the run, or part of one if a source sent it in several messages. Clones
+/// share the buffers, which are free again when the last is dropped.
+#[derive(Clone, Debug)]
+pub struct Block(Arc<Delivered>);
 
 impl Block {
-    pub(super) fn new(contents: Contents, run_number: u64, returns: &Arc<Returns>) -> Self {
-        returns.kept.fetch_add(1, Ordering::Relaxed);
-        Self { contents, run_number, on_drop: ReturnOnDrop(returns.clone()) }
+    /// `counts` are its events by integrity.
+    pub(super) fn new(
+        contents: Contents,
+        counts: [u64; 3],
+        run_number: u64,
+        returns: &Arc<Returns>,
+    ) -> Self {
+        Self(Arc::new(Delivered { contents, ticket: Ticket::new(returns, counts, run_number) }))
     }
 
     /// The number of its run.
     pub fn run_number(&self) -> u64 {
-        self.run_number
+        self.0.ticket.run_number
     }
 
     /// From the id of its first event to the id after its last. Ids that no source had are no events.
     pub fn ids(&self) -> Range<u64> {
-        self.contents.id(0)..self.contents.id(self.event_count() - 1) + 1
+        self.0.contents.id(0)..self.0.contents.id(self.event_count() - 1) + 1
     }
 
     /// How many events it has: at least 1.
     pub fn event_count(&self) -> usize {
-        self.contents.len()
+        self.0.contents.len()
     }
 
     /// Whether all its events are [whole](Integrity::Whole).
     pub fn is_whole(&self) -> bool {
-        self.contents.is_whole || self.events().all(|event| event.integrity() == Integrity::Whole)
+        self.0.contents.is_whole || self.events().all(|event| event.integrity() == Integrity::Whole)
+    }
+
+    /// Whether its [`messages`](Self::messages) are free of damage.
+    pub fn is_sound(&self) -> bool {
+        self.0.contents.is_whole || self.0.contents.is_sound()
+    }
+
+    /// The sources that a whole event has a fragment of: all that are not sparse, ascending.
+    pub fn required(&self) -> &[usize] {
+        &self.0.contents.required
     }
 
     /// Its events, in order.
     pub fn events(&self) -> impl Iterator<Item = BuiltEvent<'_>> {
-        self.contents.events()
+        self.0.contents.events()
     }
 
     /// Each source's fragments as they arrived, headers included, to store in one write.
     pub fn messages(&self) -> impl Iterator<Item = (usize, &[u8])> {
-        self.contents.shares.iter().filter_map(|share| {
-            let Message { buffer, index } = &*share.message;
-            let is_last = index.covered.end == self.contents.covered.end;
+        self.0.contents.shares.iter().filter_map(|share| {
+            let Message { buffer, index, .. } = &*share.message;
+            let is_last = index.covered.end == self.0.contents.covered.end;
             let end = if is_last { buffer.len() } else { index.offset(share.positions.end) };
             Some((share.source, &buffer[index.offset(share.positions.start)..end]))
                 .filter(|(_, bytes)| !bytes.is_empty())
@@ -195,17 +189,20 @@ impl Block {
     /// The sources that gave no word on these ids, as they were dead, cut off or silent. For a
     /// sparse source, this tells a fragment that is lacking from one that never was.
     pub fn unheard(&self) -> &[usize] {
-        &self.contents.unheard
+        &self.0.contents.unheard
     }
 
     /// Gives the block back because the sink has failed, from any thread. Its events count as lost,
     /// the node leaves the run, and the run ends there with [`Error::Sink`](crate::Error::Sink).
-    /// So that no failure comes too late for that, wait for other threads in
-    /// [`Sink::end_run`](crate::Sink::end_run).
+    /// So that no failure comes too late for that, see [`Sink::flushed_at`](crate::Sink::flushed_at).
     pub fn fail(self, error: impl Into<BoxError>) {
-        let mut failed = self.on_drop.0.failed.lock().unwrap_or_else(PoisonError::into_inner);
-        let Self { contents, run_number, .. } = self;
-        failed.push(Failed { contents, run_number, cause: Cause::new(error) });
+        self.0.ticket.give_back(&self.0.contents, Loss::Failed(Cause::new(error)));
+    }
+
+    /// Counts its events as lost, from any thread, and lets the run go on. A block is counted once,
+    /// however often it and its clones are abandoned or failed.
+    pub fn abandon(&self) {
+        self.0.ticket.give_back(&self.0.contents, Loss::Abandoned);
     }
 }
 

@@ -3,24 +3,26 @@
 mod block;
 mod message;
 mod quorum;
+mod returns;
 mod sink;
 mod stream;
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, PoisonError};
 use std::task::Waker;
 use std::time::Duration;
 
 use evfab_api::{Buffer, Time};
 
 pub use self::block::{Block, BuiltEvent, Integrity};
-use self::block::{Contents, Failed, Message, Returns};
+use self::block::{Contents, Message};
 pub(crate) use self::message::Cover;
 use self::message::Index;
 pub(crate) use self::quorum::Quorum;
 use self::quorum::Word;
-pub use self::sink::Sink;
+use self::returns::{GivenBack, Loss, Returns};
+pub use self::sink::{Sink, Tee};
 use self::stream::Stream;
 use crate::config::Ranks;
 use crate::layout::Layout;
@@ -32,7 +34,9 @@ enum SinkState {
     Ready,
     /// It has not been ready for a block since then.
     BusySince(Time),
-    /// It gets no more blocks in this run.
+    /// It has failed, and gets no more blocks in this run.
+    Failed,
+    /// The same, and nothing waits for it.
     GivenUp,
 }
 
@@ -54,6 +58,9 @@ pub(crate) struct Builder<K> {
     is_in_run: bool,
     failure: Option<Cause>,
     layout: Layout,
+    credits: usize,
+    /// The most messages that one stream holds.
+    most_held: usize,
     /// By the index of their source.
     streams: Vec<Stream>,
     required: Arc<[usize]>,
@@ -72,13 +79,14 @@ impl<K: Sink> Builder<K> {
     /// A node that only reads out has a builder unit too, which gets no message.
     pub(crate) fn new(config: &Config, layout: Layout, sink: K, waker: Waker) -> Self {
         let sources = Ranks::sources(config);
-        let (pending, kept, failed) = Default::default();
         Self {
             sink,
             sink_state: SinkState::NotStarted,
             is_in_run: false,
             failure: None,
             layout,
+            credits: config.credits,
+            most_held: 0,
             streams: sources.iter().map(|rank| Stream::new(config, *rank)).collect(),
             required: sources
                 .iter()
@@ -89,13 +97,14 @@ impl<K: Sink> Builder<K> {
             lowest: u64::MAX,
             highest: layout.first_id,
             words: Vec::new(),
-            returns: Arc::new(Returns { pending, kept, failed, waker }),
+            returns: Arc::new(Returns::new(waker)),
         }
     }
 
     /// Forgets the last run.
     pub(crate) fn reset(&mut self) {
         self.streams.iter_mut().for_each(Stream::reset);
+        self.most_held = 0;
         (self.floor, self.lowest) = (self.layout.first_id, u64::MAX);
         (self.highest, self.sink_state) = (self.floor, SinkState::NotStarted);
     }
@@ -150,7 +159,9 @@ impl<K: Sink> Builder<K> {
 
     fn fail(&mut self, cause: Cause) {
         self.failure.get_or_insert(cause);
-        self.give_up_sink();
+        if self.sink_state != SinkState::GivenUp {
+            self.sink_state = SinkState::Failed;
+        }
     }
 
     pub(crate) fn start_run(&mut self, run_number: u64) {
@@ -160,6 +171,12 @@ impl<K: Sink> Builder<K> {
                 Err(error) => self.fail(Cause::new(error)),
             }
         }
+    }
+
+    /// When the sink has finished with the run's blocks.
+    pub(crate) fn flushed_at(&mut self, now: Time) -> Time {
+        let is_awaited = self.is_in_run && self.sink_state != SinkState::GivenUp;
+        if is_awaited { self.sink.flushed_at(now, &self.returns.waker) } else { now }
     }
 
     /// Drops what it still holds, and tells the sink.
@@ -175,29 +192,39 @@ impl<K: Sink> Builder<K> {
         {
             self.fail(Cause::new(error));
         }
-        self.take_back_failed(stats);
+        self.take_back_lost(stats);
     }
 
     /// Whether buffers were dropped since the last call.
     pub(crate) fn take_returns(&mut self, stats: &mut Stats) -> bool {
         let has_returns = self.returns.pending.swap(false, Ordering::Acquire);
         if has_returns {
-            self.take_back_failed(stats);
+            self.take_back_lost(stats);
         }
         has_returns
     }
 
-    fn take_back_failed(&mut self, stats: &mut Stats) {
-        let failed = self.returns.failed.lock();
-        let failed = std::mem::take(&mut *failed.unwrap_or_else(PoisonError::into_inner));
-        for Failed { contents, run_number, cause } in failed {
-            if run_number == stats.run_number {
-                count(&contents, stats, u64::saturating_sub);
-                stats.losses.not_taken += fragments(&contents);
+    fn take_back_lost(&mut self, stats: &mut Stats) {
+        for GivenBack { contents, run_number, loss } in self.returns.take_given_back() {
+            if let Some(contents) = contents {
+                let counts = contents.count_by_integrity();
+                self.returns.leave_sink(counts);
+                if run_number == stats.run_number {
+                    count(&contents, counts, stats, u64::saturating_sub);
+                    count_loss(&contents, matches!(loss, Loss::Abandoned), stats);
+                }
             }
-            self.fail(cause);
+            if let Loss::Failed(cause) = loss {
+                self.fail(cause);
+            }
             self.returns.pending.store(true, Ordering::Relaxed);
         }
+        stats.in_sink = self.returns.in_sink();
+        self.count_room(stats);
+    }
+
+    fn count_room(&self, stats: &mut Stats) {
+        stats.free_room = self.credits.saturating_sub(self.most_held + self.kept()) as u64;
     }
 
     /// Returns whether the message came in time, and made sense.
@@ -207,6 +234,7 @@ impl<K: Sink> Builder<K> {
         cover: &Cover,
         buffer: Buffer,
         stats: &mut Stats,
+        now: Time,
     ) -> bool {
         let (stream, ids) = (&mut self.streams[source], &cover.ids);
         stats.peers[stream.rank].bytes_received += buffer.len() as u64;
@@ -223,7 +251,9 @@ impl<K: Sink> Builder<K> {
         let index = Index::new(&buffer, cover, &self.layout, stream.rank, stream.longest);
         stats.losses.damaged += cover.count - index.count_below(ids.end) as u64;
         stats.losses.late += index.count_below(self.floor) as u64;
-        stream.push(Message { buffer, index });
+        stream.push(Message { buffer, index, arrived_at: now });
+        self.most_held = self.most_held.max(stream.held());
+        self.count_room(stats);
         self.lowest = self.lowest.min(ids.start.max(self.floor));
         self.highest = self.highest.max(ids.end);
         ids.start >= self.floor
@@ -251,7 +281,7 @@ impl<K: Sink> Builder<K> {
         while self.lowest < passed {
             self.start_run(stats.run_number);
             let busy_since = self.busy_since();
-            if self.sink_state != SinkState::GivenUp {
+            if !matches!(self.sink_state, SinkState::Failed | SinkState::GivenUp) {
                 let ready_at = self.sink.ready_at(now, &self.returns.waker);
                 if ready_at > now {
                     self.sink_state = SinkState::BusySince(self.busy_since().unwrap_or(now));
@@ -263,18 +293,22 @@ impl<K: Sink> Builder<K> {
             let is_allowed = quorum.allows(ids.start, self.layout.block_of(ids.start), &self.words);
             let contents = self.close(ids);
             if is_allowed && self.sink_state == SinkState::Ready && contents.len() > 0 {
-                count(&contents, stats, u64::saturating_add);
-                self.sink.take(Block::new(contents, stats.run_number, &self.returns));
+                let counts = contents.count_by_integrity();
+                count(&contents, counts, stats, u64::saturating_add);
+                let events = u32::try_from(contents.len()).unwrap_or(u32::MAX);
+                stats.time_to_sink.record(now - contents.arrived_at(), events);
+                self.sink.take(Block::new(contents, counts, stats.run_number, &self.returns));
                 match busy_since {
                     Some(since) => built.waited = Some(now - since),
                     None => built.taken_at_once += 1,
                 }
-                self.take_back_failed(stats);
+                self.take_back_lost(stats);
                 continue;
             }
-            let losses = &mut stats.losses;
-            *(if is_allowed { &mut losses.not_taken } else { &mut losses.no_majority }) +=
-                fragments(&contents);
+            match is_allowed {
+                true => count_loss(&contents, false, stats),
+                false => stats.losses.no_majority += fragments(&contents),
+            }
             let dropped = contents.shares.iter().filter(|share| !share.positions.is_empty());
             stats.messages_dropped += dropped.count() as u64;
             self.returns.pending.store(true, Ordering::Relaxed);
@@ -297,7 +331,7 @@ impl<K: Sink> Builder<K> {
 
     fn close(&mut self, ids: Range<u64>) -> Contents {
         let (mut shares, mut unheard) = (Vec::with_capacity(self.streams.len()), Vec::new());
-        (self.floor, self.lowest) = (ids.end, u64::MAX);
+        (self.floor, self.lowest, self.most_held) = (ids.end, u64::MAX, 0);
         for (stream, word) in self.streams.iter_mut().zip(&self.words) {
             match word {
                 Word::Here => shares.extend(stream.take_share(&ids)),
@@ -305,6 +339,7 @@ impl<K: Sink> Builder<K> {
                 Word::Nothing => {}
             }
             self.lowest = self.lowest.min(stream.start().max(ids.end));
+            self.most_held = self.most_held.max(stream.held());
         }
         Contents::new(ids, shares, self.required.clone(), unheard)
     }
@@ -314,10 +349,19 @@ fn fragments(contents: &Contents) -> u64 {
     contents.shares.iter().map(|share| share.positions.len() as u64).sum()
 }
 
+fn count_loss(contents: &Contents, is_abandoned: bool, stats: &mut Stats) {
+    let (events, losses) = match is_abandoned {
+        true => (&mut stats.events_abandoned, &mut stats.losses.abandoned),
+        false => (&mut stats.events_not_taken, &mut stats.losses.not_taken),
+    };
+    *events += contents.len() as u64;
+    *losses += fragments(contents);
+}
+
 /// Adds a block to the counts, or takes it out again.
-fn count(contents: &Contents, stats: &mut Stats, apply: fn(u64, u64) -> u64) {
+fn count(contents: &Contents, counts: [u64; 3], stats: &mut Stats, apply: fn(u64, u64) -> u64) {
     let change = |count: &mut u64, by: u64| *count = apply(*count, by);
-    let [whole, incomplete, corrupt] = contents.count_by_integrity();
+    let [whole, incomplete, corrupt] = counts;
     change(&mut stats.events_built, whole);
     change(&mut stats.events_incomplete, incomplete);
     change(&mut stats.events_corrupt, corrupt);

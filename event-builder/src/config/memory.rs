@@ -33,6 +33,10 @@ impl Config {
         self.block_events.saturating_mul(self.fragment_size_of(source))
     }
 
+    pub(crate) fn send_bytes(&self, source: usize) -> usize {
+        self.message_size(source).saturating_mul(self.send_buffers(source))
+    }
+
     /// A round, a builder's credits in flight, and as many again at the node's own builder.
     pub(crate) fn send_buffers(&self, source: usize) -> usize {
         let shares = if self.role(source).is_builder() { 2 } else { 1 };

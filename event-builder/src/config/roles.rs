@@ -1,9 +1,12 @@
 //! Which ranks read out and which build.
 
+use serde::{Deserialize, Serialize};
+
 use super::Config;
 
 /// What a node does in a run.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Role {
     /// It only reads out a [`Source`](crate::Source).
     Source,
@@ -27,7 +30,8 @@ impl Role {
 }
 
 /// How a block gets its builder.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Assignment {
     /// It goes to a builder that has room, so a slow builder holds up no other.

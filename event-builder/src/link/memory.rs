@@ -57,20 +57,21 @@ impl LinkMemory {
         links: usize,
     ) -> Result<Vec<Self>, Error> {
         check_limits(transport, options, links)?;
-        Self::for_each(transport, &vec![*options; links])
+        Self::for_each(transport, &vec![*options; links], |len| Ok(Memory::allocate(len)?))
     }
 
     /// The memory for links whose options differ, in one registration.
     pub(crate) fn for_each(
         transport: &impl Transport,
         links: &[LinkOptions],
+        allocate: impl FnOnce(usize) -> Result<Memory, Error>,
     ) -> Result<Vec<Self>, Error> {
         if links.is_empty() {
             return Ok(Vec::new());
         }
         links.iter().try_for_each(|options| check_limits(transport, options, links.len()))?;
         let len = links.iter().map(Self::bytes_needed).fold(0, usize::saturating_add);
-        let memory = Memory::allocate(len)?;
+        let memory = allocate(len)?;
         let region = transport.register(memory, Access::LOCAL).map_err(|refused| refused.error)?;
         let mut end = 0;
         let mut carve = |len: usize, size| {

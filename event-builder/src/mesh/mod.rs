@@ -86,6 +86,15 @@ pub struct Mesh<T: Transport> {
 impl<T: Transport> Mesh<T> {
     /// Registers the links' memory. `acceptor` listens at this rank's address.
     pub fn new(transport: &T, acceptor: T::Acceptor, options: MeshOptions) -> Result<Self, Error> {
+        Self::with_memory(transport, acceptor, options, |len| Ok(evfab_api::Memory::allocate(len)?))
+    }
+
+    pub(crate) fn with_memory(
+        transport: &T,
+        acceptor: T::Acceptor,
+        options: MeshOptions,
+        allocate: impl FnOnce(usize) -> Result<evfab_api::Memory, Error>,
+    ) -> Result<Self, Error> {
         if let Some(problem) = options.problem() {
             return Err(Error::Config(problem));
         }
@@ -93,7 +102,7 @@ impl<T: Transport> Mesh<T> {
         LinkMemory::many(transport, &options.link, 0)?;
         let ends = || (0..ranks).chain([options.rank]).map(|rank| options.link_to(rank));
         let links: Vec<_> = ends().flatten().collect();
-        let mut memories = LinkMemory::for_each(transport, &links)?.into_iter();
+        let mut memories = LinkMemory::for_each(transport, &links, allocate)?.into_iter();
         let slots = ends().map(|link| Slot {
             memory: link.and_then(|_| memories.next()),
             link: None,

@@ -43,6 +43,10 @@ pub(super) struct Run {
     /// Once it is stopping: when it drops what it holds.
     pub(super) stop_by: Option<Time>,
     pub(super) is_leaving: bool,
+    /// Once only the sink has work left: how many blocks it keeps, and since when.
+    flushing: Option<(usize, Time)>,
+    /// While the sink keeps the only credit: how many events it has been given, and since when.
+    holding: Option<(u64, Time)>,
     /// What the caller gets at the end.
     pub(super) failure: Option<Error>,
     has_reported: bool,
@@ -60,6 +64,8 @@ impl Run {
             stranded_since: None,
             stop_by: None,
             is_leaving: false,
+            flushing: None,
+            holding: None,
             failure: None,
             has_reported: false,
         }
@@ -155,12 +161,19 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
             self.leave(Some(failure));
         }
         let stop_by = self.run.stop_by.unwrap_or(Time::NEVER);
-        if self.is_run_over() {
+        if self.run.flushing.is_some() || self.is_run_over() {
+            let due = self.watch_flush(now).min(stop_by);
+            if due > now {
+                return due;
+            }
             self.end_run(false, now);
         } else if now >= stop_by {
             self.end_run(true, now);
         } else {
-            return stop_by.min(self.watch_sink(now)).min(self.watch_quorum(now));
+            return stop_by
+                .min(self.watch_sink(now))
+                .min(self.watch_quorum(now))
+                .min(self.watch_only_credit(now));
         }
         now
     }
@@ -180,6 +193,14 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
             })
     }
 
+    /// When the sink will have finished, or counts as hung.
+    fn watch_flush(&mut self, now: Time) -> Time {
+        let (flushed_at, kept) = (self.builder.flushed_at(now), self.builder.kept());
+        let unchanged = self.run.flushing.filter(|(before, _)| *before == kept);
+        let (_, since) = *self.run.flushing.insert(unchanged.unwrap_or((kept, now)));
+        flushed_at.min(self.config.sink_timeout.map_or(Time::NEVER, |timeout| since + timeout))
+    }
+
     fn watch_sink(&mut self, now: Time) -> Time {
         let Some((since, timeout)) = self.builder.busy_since().zip(self.config.sink_timeout) else {
             return Time::NEVER;
@@ -192,6 +213,26 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
             );
             self.builder.give_up_sink();
             self.run.builder.iter_mut().for_each(BuilderRole::retire);
+        }
+        since + timeout
+    }
+
+    /// A sink that hangs on to the only credit is never asked to take another block. Nor can its
+    /// builder retire, which takes further messages.
+    fn watch_only_credit(&mut self, now: Time) -> Time {
+        let is_held =
+            self.config.credits == 1 && self.builder.kept() > 0 && self.state == State::InRun;
+        let Some(timeout) = self.config.sink_timeout.filter(|_| is_held) else {
+            return Time::NEVER;
+        };
+        let given = self.stats.time_to_sink.count();
+        let unchanged = self.run.holding.filter(|(before, _)| *before == given);
+        let (_, since) = *self.run.holding.insert(unchanged.unwrap_or((given, now)));
+        if now >= since + timeout {
+            self.fail(
+                Error::Sink(crate::Cause::new(format!("it has kept a block for {timeout:?}"))),
+                now,
+            );
         }
         since + timeout
     }
@@ -253,7 +294,9 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
         if let Some(role) = &self.run.builder {
             self.builder.end_run(role.quorum(), &mut self.stats);
         }
-        self.run.failure = self.run.failure.take().or(self.builder.take_failure().map(Error::Sink));
+        let failure = self.builder.take_failure().map(Error::Sink);
+        self.run.failure =
+            self.run.failure.take().or(failure).or(self.readout.end_run().map(Error::Source));
         self.state = State::BetweenRuns;
         self.greet_all(now);
         if self.run.is_leaving || !self.keeps_links {

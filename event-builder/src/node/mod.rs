@@ -12,7 +12,7 @@ mod runs;
 mod sending;
 mod source;
 
-use evfab_api::{Event, Time, Transport};
+use evfab_api::{Event, Memory, Time, Transport};
 
 use self::builder::Circumstances;
 use self::control::Controlled;
@@ -27,8 +27,8 @@ use crate::layout::Layout;
 use crate::mesh::Mesh;
 use crate::readout::{LocalShare, Outbox, Readout};
 use crate::{
-    Block, Config, Drive, Error, LinearShift, Packer, Progress, Role, Schedule, Sink, Source,
-    Stats, Supply,
+    Block, Cause, Config, Drive, Error, LinearShift, Packer, Progress, Role, Schedule, Sink,
+    Source, Stats, Supply,
 };
 
 /// Rounds in the window beyond the credits, so that it never slows a healthy run.
@@ -136,12 +136,25 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
         config: &Config,
         rank: usize,
         source: S,
-        sink: K,
+        mut sink: K,
     ) -> Result<Self, Error> {
         config.check_rank(rank)?;
         let (layout, stats) = (Layout::new(config), Stats::new(config, rank));
-        let mesh = Mesh::new(&transport, acceptor, agreement::mesh_options(config, rank))?;
-        let readout = Readout::new(&transport, config, layout, rank, source)?;
+        let role = config.role(rank);
+        let mut sinks_memory = |len| match role.is_builder() {
+            true => sink.allocate(len).map_err(|error| Error::Sink(Cause::new(error))),
+            false => Ok(None),
+        };
+        let mesh = Mesh::with_memory(
+            &transport,
+            acceptor,
+            agreement::mesh_options(config, rank),
+            |len| Ok(sinks_memory(len)?.map_or_else(|| Memory::allocate(len), Ok)?),
+        )?;
+        // Its own share reaches the sink in the buffers that it was packed in.
+        let has_local_share = role.is_source() && config.local_shortcut;
+        let memory = if has_local_share { sinks_memory(config.send_bytes(rank))? } else { None };
+        let readout = Readout::new(&transport, config, layout, rank, source, memory)?;
         Ok(Self {
             config: config.clone(),
             rank,

@@ -41,7 +41,7 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
             match event {
                 MeshEvent::Up(rank) => self.greet(rank, now),
                 MeshEvent::Down(rank, outcome) => self.on_link_down(rank, outcome, now),
-                MeshEvent::Delivery(rank, delivery) => self.on_delivery(rank, delivery, cover),
+                MeshEvent::Delivery(rank, delivery) => self.on_delivery(rank, delivery, cover, now),
                 // A node that is running is not the one at fault.
                 MeshEvent::Refused(rank, refusal) if self.is_new() => {
                     self.fail(Error::Refused { rank, refusal }, now);
@@ -72,12 +72,18 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
         self.judge(rank, now);
     }
 
-    fn on_delivery(&mut self, rank: usize, delivery: Delivery, cover: Option<(u64, u32)>) {
+    fn on_delivery(
+        &mut self,
+        rank: usize,
+        delivery: Delivery,
+        cover: Option<(u64, u32)>,
+        now: Time,
+    ) {
         let role = self.run.builder.as_mut().filter(|_| self.peers.is_member(rank));
         let is_in_time = match (role, delivery.into_message(), cover) {
             (Some(role), Ok((start, buffer)), Some((end, count))) => {
                 let cover = Cover { ids: start..end, count: count.into() };
-                role.on_message(rank, (&cover, buffer), &mut self.builder, &mut self.stats)
+                role.on_message(rank, (&cover, buffer), &mut self.builder, &mut self.stats, now)
             }
             _ => {
                 // Its source takes a clean finish of the link for a confirmation.

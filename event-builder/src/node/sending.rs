@@ -88,7 +88,7 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
         let Self { outbox, mesh, run, local, builder, peers, config, rank: own_rank, .. } = self;
         outbox.send(&mut self.stats, now, |rank, cover, message, queued, stats| {
             if let Some(local) = local.as_ref().filter(|_| rank == *own_rank) {
-                return local.hand_over(builder, cover, message, stats);
+                return local.hand_over(builder, cover, message, stats, now);
             }
             if mesh.link(rank).is_some_and(|link| link.credit() == 0) && peers.is_member(rank) {
                 return Sending::Stalled(message);

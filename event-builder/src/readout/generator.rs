@@ -23,6 +23,7 @@ const NANOS_PER_SECOND: u128 = 1_000_000_000;
 pub struct Generator {
     payload_lengths: Vec<usize>,
     events_per_second: Option<u64>,
+    writes_payloads: bool,
     /// When it was first asked, and for which event.
     start: Option<(Time, u64)>,
 }
@@ -36,7 +37,12 @@ impl Generator {
             let normal = (0..12).map(|_| random.random::<f64>()).sum::<f64>() - 6.0;
             (mean as f64 + std_dev as f64 * normal) as usize
         });
-        Self { payload_lengths: lengths.collect(), events_per_second: None, start: None }
+        Self {
+            payload_lengths: lengths.collect(),
+            events_per_second: None,
+            writes_payloads: false,
+            start: None,
+        }
     }
 
     /// Supplies at most this many events a second: at least 1. When the run stops, it catches up
@@ -44,6 +50,12 @@ impl Generator {
     #[must_use]
     pub fn events_per_second(self, rate: u64) -> Self {
         Self { events_per_second: Some(rate.max(1)), ..self }
+    }
+
+    /// Writes every payload even without checksums, so that the same seed gives the same bytes.
+    #[must_use]
+    pub fn writing_payloads(self) -> Self {
+        Self { writes_payloads: true, ..self }
     }
 
     /// How many of the wanted events are due, and when all are.
@@ -82,7 +94,8 @@ impl Source for Generator {
 
     fn fill(&mut self, packer: &mut Packer) -> Supply {
         let (count, all_due) = self.due(packer);
-        let (longest, writes_payload) = (packer.max_payload(), packer.has_checksums());
+        let (longest, writes_payload) =
+            (packer.max_payload(), self.writes_payloads || packer.has_checksums());
         let first = packer.next_event();
         let (before, after) = self.payload_lengths.split_at((first % LENGTHS as u64) as usize);
         for (event, drawn) in (first..first + count).zip(after.iter().chain(before).cycle()) {

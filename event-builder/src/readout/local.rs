@@ -2,7 +2,7 @@
 
 use std::task::{Context, Poll};
 
-use evfab_api::{Buffer, Part, Parts, Pool};
+use evfab_api::{Buffer, Part, Parts, Pool, Time};
 
 use super::Sending;
 use crate::builder::{Builder, Cover};
@@ -32,6 +32,7 @@ impl LocalShare {
         cover: &Cover,
         mut message: Parts,
         stats: &mut Stats,
+        now: Time,
     ) -> Sending {
         if self.credit(builder) == 0 {
             return Sending::Stalled(message);
@@ -51,7 +52,7 @@ impl LocalShare {
         } else {
             return Sending::Stalled(message);
         };
-        builder.insert(self.source, cover, buffer, stats);
+        builder.insert(self.source, cover, buffer, stats, now);
         Sending::Sent
     }
 }

@@ -14,7 +14,7 @@ use std::ops::Range;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use evfab_api::{Parts, Pool, Time, Transport, TransportExt};
+use evfab_api::{Access, Memory, MemoryRegion, Parts, Pool, Time, Transport};
 
 pub use self::generator::Generator;
 pub(crate) use self::local::LocalShare;
@@ -78,6 +78,8 @@ pub(crate) struct Readout<S> {
     /// skips. It then claims no gap, and if it ends, it does so no earlier than this id.
     unknown_below: Option<u64>,
     has_ended: bool,
+    /// The source has started a run that it has not been told the end of.
+    is_in_run: bool,
     /// The last message was in the source's own memory.
     is_attaching: bool,
     /// Wraps; a change shows that the source is alive.
@@ -86,14 +88,22 @@ pub(crate) struct Readout<S> {
 }
 
 impl<S: Source> Readout<S> {
+    /// Its buffers are in `memory`, if that is given.
     pub(crate) fn new(
         transport: &impl Transport,
         config: &Config,
         layout: Layout,
         rank: usize,
         source: S,
+        memory: Option<Memory>,
     ) -> Result<Self, Error> {
-        let pool = || transport.pool(config.send_buffers(rank), config.message_size(rank));
+        let pool = || {
+            let len = config.send_bytes(rank);
+            let memory = memory.map_or_else(|| transport.allocate(len), Ok)?;
+            let region =
+                transport.register(memory, Access::LOCAL).map_err(|refused| refused.error)?;
+            Ok::<_, Error>(region.pool(0..len, config.message_size(rank))?)
+        };
         let longest = config.fragment_size_of(rank);
         Ok(Self {
             source,
@@ -105,6 +115,7 @@ impl<S: Source> Readout<S> {
             flush_at: Time::NEVER,
             unknown_below: None,
             has_ended: false,
+            is_in_run: false,
             is_attaching: false,
             activity: 0,
             failure: None,
@@ -125,10 +136,18 @@ impl<S: Source> Readout<S> {
     /// Starts a run at `position`. An earlier life may have sent the ids below `unknown_below`.
     pub(crate) fn start(&mut self, run_number: u64, position: u64, unknown_below: Option<u64>) {
         (self.position, self.unknown_below) = (position, unknown_below);
-        if let Err(error) = self.source.start_run(run_number) {
-            self.failure = Some(Cause::new(error));
-            self.end();
+        match self.source.start_run(run_number) {
+            Ok(()) => self.is_in_run = true,
+            Err(error) => {
+                self.failure = Some(Cause::new(error));
+                self.end();
+            }
         }
+    }
+
+    /// Tells the source that the run is over, and returns its error.
+    pub(crate) fn end_run(&mut self) -> Option<Cause> {
+        std::mem::take(&mut self.is_in_run).then(|| self.source.end_run())?.err().map(Cause::new)
     }
 
     /// The lowest id that a later message or gap may have.

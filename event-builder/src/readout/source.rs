@@ -31,11 +31,38 @@ pub trait Source {
         let _ = run_number;
         Ok(())
     }
+
+    /// Called at the end of each run that it started. An error becomes the run's result on this node.
+    fn end_run(&mut self) -> Result<(), BoxError> {
+        Ok(())
+    }
 }
 
 impl<F: FnMut(&mut Packer) -> Supply> Source for F {
     fn fill(&mut self, packer: &mut Packer) -> Supply {
         self(packer)
+    }
+}
+
+impl Source for Box<dyn Source + '_> {
+    fn fill(&mut self, packer: &mut Packer) -> Supply {
+        (**self).fill(packer)
+    }
+
+    fn can_replay(&self) -> bool {
+        (**self).can_replay()
+    }
+
+    fn resume_at(&self) -> Option<u64> {
+        (**self).resume_at()
+    }
+
+    fn start_run(&mut self, run_number: u64) -> Result<(), BoxError> {
+        (**self).start_run(run_number)
+    }
+
+    fn end_run(&mut self) -> Result<(), BoxError> {
+        (**self).end_run()
     }
 }
 

@@ -6,13 +6,27 @@ use std::rc::Rc;
 use evfab_api::prelude::*;
 use evfab_api::{Access, SharedMemory, Time};
 use evfab_event_builder::{
-    Account, Assignment, Block, Drive, Error, Generator, Node, Packer, Phase, Supply,
+    Account, Assignment, Block, Config, Drive, Error, Generator, Node, Packer, Phase, Supply,
 };
 use evfab_sim::{Network, SimTransport};
 
 use crate::cluster::{Cluster, Habits};
 use crate::control::{Slow, start_keeping};
 use crate::{micros, millis};
+
+#[test]
+fn a_sink_that_keeps_the_only_credit_counts_as_hung() {
+    let host = evfab_sim::Simulation::new(1).add_node("host");
+    let config = Config::new(vec![host.address(7000)]).credits(1).sink_timeout(millis(5));
+    let (mut kept, source) = (Vec::new(), Generator::default());
+    let mut node =
+        Node::new(host.open(), &config, 0, source, move |block| kept.push(block)).unwrap();
+    let result = node.run();
+    assert!(
+        matches!(&result, Err(Error::Sink(cause)) if cause.to_string().contains("kept a block")),
+        "{result:?}"
+    );
+}
 
 #[test]
 fn a_sink_can_keep_blocks_until_it_has_enough_events_of_a_slow_trigger() {

@@ -99,7 +99,7 @@ impl<T: Transport, S: Source, K: Sink> LsebNode<T, S, K> {
         }
         let acceptor = transport.listen(address, 0)?;
         let layout = Layout::of_lseb(config);
-        let readout = Readout::new(&transport, config, layout, rank, source)?;
+        let readout = Readout::new(&transport, config, layout, rank, source, None)?;
         let pools =
             (1..config.nodes()).map(|_| transport.pool(config.credits, config.message_size(rank)));
         let spare_pools = pools.collect::<Result<_, _>>()?;
@@ -230,7 +230,7 @@ impl<T: Transport, S: Source, K: Sink> LsebNode<T, S, K> {
         let ids = self.layout.rest_of_block(self.layout.start_of(block));
         self.positions[source] = ids.end;
         let cover = Cover { count: ids.end - ids.start, ids };
-        self.builder.insert(source, &cover, message, &mut self.stats);
+        self.builder.insert(source, &cover, message, &mut self.stats, now);
     }
 
     fn check_source_and_sink(&mut self) -> Result<(), Error> {
@@ -258,8 +258,20 @@ impl<T: Transport, S: Source, K: Sink> Drive for LsebNode<T, S, K> {
 
     fn step(&mut self) -> Result<Progress, Error> {
         if self.is_stopped {
+            let now = self.transport.now();
+            let flushed_at = self.builder.flushed_at(now);
+            if flushed_at > now {
+                // What still arrives is dropped, so that the node can sleep.
+                self.transport.poll(&mut self.events);
+                self.events.clear();
+                return Ok(self.alarm.set(&self.transport, flushed_at, now));
+            }
             self.builder.end_sink(&mut self.stats);
-            return self.check_source_and_sink().map(|()| Progress::Finished);
+            let source = self
+                .readout
+                .end_run()
+                .map_or(Ok(Progress::Finished), |cause| Err(Error::Source(cause)));
+            return self.check_source_and_sink().and(source);
         }
         let mut events = std::mem::take(&mut self.events);
         let had_events = self.transport.poll(&mut events) > 0;

@@ -69,7 +69,9 @@ impl<T: Transport, S: Source, K: Sink> LsebNode<T, S, K> {
                     }
                     Err(_) => Sending::Dropped,
                 },
-                (None, Some(local)) => local.hand_over(&mut self.builder, cover, message, stats),
+                (None, Some(local)) => {
+                    local.hand_over(&mut self.builder, cover, message, stats, now)
+                }
                 (None, None) => Sending::Dropped,
             };
             if matches!(sending, Sending::Sent) {

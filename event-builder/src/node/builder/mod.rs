@@ -173,13 +173,14 @@ impl BuilderRole {
         (cover, buffer): (&Cover, Buffer),
         unit: &mut Builder<impl Sink>,
         stats: &mut Stats,
+        now: Time,
     ) -> bool {
         let Some(source) = self.sources.ranks.index_of(rank) else {
             stats.messages_dropped += 1;
             return false;
         };
         self.sources.on_activity(source);
-        unit.insert(source, cover, buffer, stats)
+        unit.insert(source, cover, buffer, stats, now)
     }
 
     /// Delivers what is ready. Returns when it has more to do without an event.

@@ -113,7 +113,7 @@ impl SourceRole {
     ) -> Time {
         let Some(stopping) = &mut self.stopping else { return Time::NEVER };
         if tools.readout.is_attaching() && (!tools.outbox.is_empty() || links.is_sending()) {
-            stopping.on_held();
+            stopping.on_sending(tools.now);
             return Time::NEVER;
         }
         let ends_at = stopping.on_waiting(tools.readout.next_event(), promised, tools.now);

@@ -40,6 +40,13 @@ impl Stopping {
         self.wait = None;
     }
 
+    /// The source may lack memory until its messages have left. That time does not count, and the
+    /// time before it still does.
+    pub(super) fn on_sending(&mut self, now: Time) {
+        self.longest_wait =
+            self.wait.take().map_or(self.longest_wait, |wait| wait.ends_at_latest - now);
+    }
+
     /// The source has nothing for `next_event` now. Returns when it is ended for that.
     pub(super) fn on_waiting(&mut self, next_event: u64, promised: Time, now: Time) -> Time {
         let ends_at_latest = self.wait.map_or(now + self.longest_wait, |wait| wait.ends_at_latest);
