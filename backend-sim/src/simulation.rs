@@ -182,6 +182,8 @@ impl Simulation {
 
     /// Runs the simulation for `duration` of virtual time.
     pub fn run_for(&self, duration: Duration) {
+        // The caller has had its turn, so what ran before was no livelock.
+        self.world().idle_spins = 0;
         self.block_on(self.sleep(duration));
     }
 

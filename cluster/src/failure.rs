@@ -39,7 +39,7 @@ impl Failure {
     /// Writes the message as the log's last line, and returns the exit status.
     pub fn report(self) -> u8 {
         if !self.to_string().is_empty() {
-            stderr::note(format_args!("evfab: {self}"));
+            stderr::print("ERROR", format_args!("evfab: {self}"));
         }
         stderr::flush();
         if matches!(self, Self::Usage(_)) { 2 } else { 1 }
