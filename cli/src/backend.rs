@@ -2,14 +2,16 @@
 
 use std::fmt;
 use std::net::IpAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::str::FromStr;
 use std::time::Duration;
 
 use evfab_api::{SetupError, Transport, TransportOptions};
 use evfab_cluster::{Failure, stderr};
-use evfab_libfabric::{LibfabricTransport, Library, Options, TrafficClass};
+use evfab_experiment::description::Description;
+use evfab_experiment::description::values::nearest;
+use evfab_libfabric::{KnownProvider, LibfabricTransport, Library, Options, TrafficClass};
 use evfab_sim::Profile;
 
 const NEVER: &str = "never";
@@ -56,7 +58,7 @@ pub(crate) struct BackendArgs {
     libfabric: Option<std::ffi::OsString>,
     /// The device, network interface or local IP address to use
     #[arg(long, global = true, value_name = "NAME")]
-    device: Option<String>,
+    pub(crate) device: Option<String>,
     /// Where other ranks reach this one, on a fabric whose devices have no IP address
     #[arg(long, global = true, hide = true)]
     local_ip: Option<IpAddr>,
@@ -84,6 +86,51 @@ fn zero_copy_above(text: &str) -> Result<usize, String> {
 }
 
 impl BackendArgs {
+    /// With the file's backend and traffic class where no option names one.
+    pub(crate) fn or_described(&self, run: &Description, file: &Path) -> Result<Self, Failure> {
+        let wrong = |key: &str, text: &str, advice: String| {
+            let line = run.line_of(key).unwrap_or(0);
+            Failure::Usage(format!("{file:?}, line {line}: {key} cannot be {text:?}: {advice}"))
+        };
+        let mut merged = self.clone();
+        if let Some(text) = run.backend.as_deref().filter(|_| self.backends.is_empty()) {
+            merged
+                .backends
+                .push(self.parse_backend(text).map_err(|advice| wrong("backend", text, advice))?);
+        }
+        if let Some(text) = run.traffic_class.as_deref().filter(|_| self.traffic_class.is_none()) {
+            let class = text.parse::<TrafficClass>();
+            merged.traffic_class =
+                Some(class.map_err(|error| wrong("traffic_class", text, error.to_string()))?);
+        }
+        Ok(merged)
+    }
+
+    /// Refuses a provider that neither evfab nor this host's libfabric knows.
+    fn parse_backend(&self, text: &str) -> Result<Backend, String> {
+        let backend = text.parse()?;
+        let is_offered = || {
+            self.library()
+                .and_then(|library| library.providers())
+                .is_ok_and(|all| all.iter().any(|it| it == text))
+        };
+        if matches!(backend, Backend::Sim(_))
+            || KnownProvider::named(text).is_some()
+            || is_offered()
+        {
+            return Ok(backend);
+        }
+        Err(match nearest(text, KnownProvider::all().iter().map(|row| row.name()).chain(["sim"])) {
+            Some(meant) => format!("did you mean {meant}?"),
+            None => "give sim, or a provider that `evfab doctor` lists".into(),
+        })
+    }
+
+    /// With this device where no option names one.
+    pub(crate) fn or_device(&self, device: Option<&str>) -> Self {
+        Self { device: self.device.clone().or(device.map(String::from)), ..self.clone() }
+    }
+
     /// The backend that was named, for commands that run on one.
     pub(crate) fn single(&self) -> Result<Option<&Backend>, Failure> {
         match &self.backends[..] {
@@ -166,6 +213,11 @@ impl BackendArgs {
         let mut command = Command::new(std::env::current_exe().unwrap_or_else(|_| "evfab".into()));
         if let Some(path) = self.library_path() {
             command.arg("--libfabric").arg(path);
+        }
+        if stderr::is_json() {
+            command.env(crate::log::FORMAT_VARIABLE, "json");
+        } else {
+            command.env_remove(crate::log::FORMAT_VARIABLE);
         }
         if let Some(device) = &self.device {
             command.args(["--device", device]);

@@ -2,19 +2,36 @@
 
 use std::fmt;
 use std::net::IpAddr;
+use std::path::PathBuf;
 
 use evfab_api::Transport;
 use evfab_cluster::Failure;
 use evfab_conformance::{Status, case};
+use evfab_experiment::description::Description;
+use evfab_experiment::placement::Topology;
 use evfab_libfabric::diagnosis::{Finding, Host, on_adapter, on_provider};
 use evfab_libfabric::{Adapter, Device, Library};
 use indicatif::BinaryBytes;
 use serde::Serialize;
 
 use crate::backend::BackendArgs;
+use crate::failure;
 use crate::output::Output;
+use crate::placement::{self, NumaNode, PlacementArgs};
 
 const SELF_TEST: &str = "messages_of_every_size_arrive_intact";
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Check the backend, device, cores and memory that this run description gives a node
+    #[arg(long, value_name = "FILE")]
+    run: Option<PathBuf>,
+    /// That node's rank [default: the node with this host's name, or else 0]
+    #[arg(long, value_name = "N", requires = "run")]
+    rank: Option<usize>,
+    #[command(flatten)]
+    placement: PlacementArgs,
+}
 
 #[derive(Serialize)]
 struct Diagnosis {
@@ -22,6 +39,7 @@ struct Diagnosis {
     libfabric_path: Option<String>,
     providers: Vec<Provider>,
     host: Host,
+    numa_nodes: Vec<NumaNode>,
     /// These make the exit status 1.
     problems: Vec<Finding>,
     warnings: Vec<Finding>,
@@ -166,6 +184,7 @@ impl fmt::Display for Diagnosis {
             }
         }
         write!(f, "\n{}", self.host)?;
+        self.numa_nodes.iter().try_for_each(|node| writeln!(f, "{node}"))?;
         for (label, findings) in [("warning", &self.warnings), ("PROBLEM", &self.problems)] {
             for Finding { finding, remedy, .. } in findings {
                 write!(f, "\n{label}: {finding}\n  remedy: {remedy}\n")?;
@@ -175,12 +194,47 @@ impl fmt::Display for Diagnosis {
     }
 }
 
-pub(crate) fn run(backend: &BackendArgs, output: Output) -> Result<(), Failure> {
-    let adapters = Adapter::all();
+pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<(), Failure> {
+    let mut run = args
+        .run
+        .as_ref()
+        .map(Description::read)
+        .transpose()
+        .map_err(failure::usage)?
+        .unwrap_or_default();
+    args.placement.apply_to(&mut run);
+    let rank = args.rank.or_else(|| crate::events::rank_of_this_host(&run)).unwrap_or(0);
+    if let Some(nodes) = run.node_count().filter(|nodes| rank >= *nodes) {
+        return Err(Failure::Usage(format!("--rank {rank}: the ranks are 0 to {}", nodes - 1)));
+    }
+    let described = args.run.as_ref().map(|file| backend.or_described(&run, file)).transpose()?;
+    let described = described.filter(|backend| backend.provider().is_ok());
+    let backend = &described.as_ref().unwrap_or(backend).or_device(run.device(rank));
+
+    let (adapters, topology) = (Adapter::all(), Topology::of_this_host());
     let host = Host::examine(&adapters);
-    let (warnings, providers, problems) = (host.warnings(), Vec::new(), Vec::new());
-    let mut diagnosis =
-        Diagnosis { libfabric: None, libfabric_path: None, providers, host, problems, warnings };
+    let (mut warnings, providers) = (host.warnings(), Vec::new());
+    let own_address =
+        run.addresses().get(rank).and_then(placement::resolve).map(|ip| ip.to_string());
+    let device =
+        backend.device.clone().or(own_address.filter(|ip| topology.numa_node_of(ip).is_some()));
+    warnings.extend(placement::finding(&run.placement(rank), device, &adapters, &topology));
+    let remedy =
+        "Choose cores and a NUMA node that this host has, and that its control group allows";
+    let problems = placement::check(&run, [rank])
+        .err()
+        .map(|problem| Finding::new(problem.to_string(), remedy));
+    let (numa_nodes, problems) =
+        (NumaNode::all(&topology, &adapters), problems.into_iter().collect());
+    let mut diagnosis = Diagnosis {
+        libfabric: None,
+        libfabric_path: None,
+        providers,
+        host,
+        numa_nodes,
+        problems,
+        warnings,
+    };
     match backend.library() {
         Ok(library) => diagnosis.examine_library(library, &adapters, backend)?,
         Err(error) => diagnosis.problems.push(Finding::new(

@@ -4,14 +4,19 @@ mod backend;
 mod bench;
 mod child_commands;
 mod conformance;
+mod consume;
 mod doctor;
 mod echo;
 mod events;
+mod failure;
 mod files;
+mod inspect;
 mod log;
 mod option_values;
 mod output;
 mod ping;
+mod placement;
+mod produce;
 mod ranks;
 mod torture;
 
@@ -41,6 +46,9 @@ struct Cli {
     /// Print the result as JSON
     #[arg(long, global = true, help_heading = "Common options")]
     json: bool,
+    /// The form of the log on standard error
+    #[arg(long, global = true, env = log::FORMAT_VARIABLE, value_name = "FORM", default_value = "text", help_heading = "Common options")]
+    log_format: log::Format,
     /// Be killed when the thread that started this process ends. That process reads the log
     #[arg(long, hide = true)]
     end_with_parent: bool,
@@ -51,7 +59,7 @@ enum Command {
     /// Check backends against the contract
     Conformance(Box<conformance::Args>),
     /// Show what this host offers, and what is wrong with it
-    Doctor,
+    Doctor(doctor::Args),
     /// Return each message to its sender
     Echo(echo::Args),
     /// Make round trips to an echo server, checking each byte
@@ -60,6 +68,12 @@ enum Command {
     Bench(bench::Args),
     /// Run the event builder
     Events(Box<events::Args>),
+    /// Check and sum up a run file, or a folder of them
+    Inspect(inspect::Args),
+    /// Take blocks from the builders of this host that publish them
+    Consume(consume::Args),
+    /// Write made-up fragments into the ring of a source on this host
+    Produce(produce::Args),
     /// Run random workloads and faults in the simulator
     Torture(torture::Args),
     /// Play one side of conformance cases for a parent process
@@ -82,11 +96,14 @@ fn run(cli: &Cli) -> Result<(), Failure> {
     }
     match &cli.command {
         Command::Conformance(args) => conformance::run(args, backend, output),
-        Command::Doctor => doctor::run(backend, output),
+        Command::Doctor(args) => doctor::run(args, backend, output),
         Command::Echo(args) => echo::run(args, backend, output),
         Command::Ping(args) => ping::run(args, backend, output),
         Command::Bench(args) => bench::run(args, backend, output),
         Command::Events(args) => events::run(args, backend, output),
+        Command::Inspect(args) => inspect::run(args, output),
+        Command::Consume(args) => consume::run(args, output),
+        Command::Produce(args) => produce::run(args, output),
         Command::Torture(args) => torture::run(args, backend, output),
         Command::ConformanceSide => conformance::serve(backend),
         Command::DescribeHost => child_commands::describe_host(backend, output),
@@ -114,8 +131,10 @@ fn parse() -> Cli {
 }
 
 fn main() -> ExitCode {
-    log::trace();
-    ExitCode::from(run(&parse()).map_or_else(Failure::report, |()| {
+    log::survive_file_limit();
+    let cli = parse();
+    log::trace(cli.log_format, cli.end_with_parent);
+    ExitCode::from(run(&cli).map_or_else(Failure::report, |()| {
         stderr::flush();
         0
     }))

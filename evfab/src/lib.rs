@@ -42,6 +42,8 @@
 //! | `libfabric` | `libfabric`, the backend for real fabrics. It loads the library at run time | yes |
 //! | `sim` | `sim`, the simulator | yes |
 //! | `event-builder` | `event_builder`: links, a mesh, and readout and builder units | yes |
+//! | `experiment` | `experiment`: run descriptions, run files, consumers, producers and placement | no |
+//! | `metrics` | `experiment::metrics`, for Prometheus | no |
 //! | `tokio` | `AsyncTransport::drive_on_tokio` | no |
 //! | `mock` | `mock`, with mockall's mocks of the traits | no |
 //! | `conformance` | `conformance`: the suite, the check of a cluster, and their reports | no |
@@ -59,6 +61,9 @@ pub use evfab_conformance as conformance;
 #[cfg(feature = "event-builder")]
 #[doc(inline)]
 pub use evfab_event_builder as event_builder;
+#[cfg(feature = "experiment")]
+#[doc(inline)]
+pub use evfab_experiment as experiment;
 #[cfg(feature = "libfabric")]
 #[doc(inline)]
 pub use evfab_libfabric as libfabric;

@@ -16,6 +16,12 @@ mod errors {}
 #[doc = include_str!("../../docs/event-building.md")]
 mod event_building {}
 
+#[doc = include_str!("../../docs/run-files.md")]
+mod run_files {}
+
+#[doc = include_str!("../../docs/processes.md")]
+mod processes {}
+
 #[doc = include_str!("../../docs/memory.md")]
 mod memory {}
 

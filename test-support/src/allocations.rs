@@ -4,7 +4,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 thread_local! {
-    static SO_FAR: Cell<Allocations> = const { Cell::new(Allocations { count: 0, live_bytes: 0 }) };
+    static SO_FAR: Cell<Allocations> = const { Cell::new(Allocations { count: 0, bytes: 0, live_bytes: 0 }) };
 }
 
 /// What one thread has allocated through a [`CountingAllocator`].
@@ -12,6 +12,8 @@ thread_local! {
 pub struct Allocations {
     /// Calls that allocated or grew memory.
     pub count: u64,
+    /// Bytes allocated.
+    pub bytes: u64,
     /// Bytes allocated, less bytes freed.
     pub live_bytes: i64,
 }
@@ -29,7 +31,11 @@ impl CountingAllocator {
 
 fn record(count: u64, bytes: i64) {
     let before = SO_FAR.get();
-    SO_FAR.set(Allocations { count: before.count + count, live_bytes: before.live_bytes + bytes });
+    SO_FAR.set(Allocations {
+        count: before.count + count,
+        bytes: before.bytes + bytes.max(0) as u64,
+        live_bytes: before.live_bytes + bytes,
+    });
 }
 
 // SAFETY: `System` does all the work, and the counting allocates nothing.

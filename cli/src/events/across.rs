@@ -68,9 +68,9 @@ pub(super) fn run(
             }
             settings.nodes = hosts.ranks.len();
             stderr::note(&settings);
-            let fails_on_loss = settings.fail_on_loss;
+            let run = settings.run.clone();
             let (summary, verdict) =
-                supervise(settings, &hosts, start_timeout, None).judge(fails_on_loss)?;
+                supervise(settings, &hosts, start_timeout, None).judge(&run)?;
             Ok((summary, coordinator.check_ranks().and(verdict)))
         },
         |summary| output.result(summary, summary),

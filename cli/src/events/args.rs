@@ -6,10 +6,17 @@ use std::time::Duration;
 use evfab_api::Address;
 
 use crate::option_values;
+use crate::placement::PlacementArgs;
 use crate::ranks::{PairArgs, RankArgs};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
+    /// A run description in TOML; other options override it
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["config", "lseb"])]
+    pub(super) run: Option<PathBuf>,
+    /// The number of the run, which names its files [default: 0]
+    #[arg(long, value_name = "N", conflicts_with = "lseb")]
+    pub(super) run_number: Option<u64>,
     /// One of LSEB's JSON files; other options override it
     #[arg(long, value_name = "FILE")]
     pub(super) config: Option<PathBuf>,
@@ -17,12 +24,12 @@ pub(crate) struct Args {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=65536), conflicts_with_all = ["rank", "ranks", "listen", "connect"])]
     pub(super) nodes: Option<u32>,
     /// This many nodes only read out, and have the first ranks
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..65536), requires = "builders", conflicts_with_all = ["nodes", "lseb"])]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..65536), conflicts_with_all = ["nodes", "lseb"])]
     pub(super) sources: Option<u32>,
     /// This many nodes only build. All start on this host, unless they have addresses or a launcher
-    #[arg(long, value_name = "M", value_parser = clap::value_parser!(u32).range(1..65536), requires = "sources")]
+    #[arg(long, value_name = "M", value_parser = clap::value_parser!(u32).range(1..65536), conflicts_with_all = ["nodes", "lseb"])]
     pub(super) builders: Option<u32>,
-    /// How a block gets its builder [default: load with --sources or --sink-rate, else fixed]
+    /// How a block gets its builder [default: load with --sources, --sink-rate, --output or --publish, else fixed]
     #[arg(long, value_name = "HOW", conflicts_with = "lseb")]
     pub(super) assign: Option<Assign>,
     /// End the run after this time, which is virtual on the simulator
@@ -35,8 +42,8 @@ pub(crate) struct Args {
     #[arg(long, value_name = "N", conflicts_with = "lseb")]
     pub(super) first_id: Option<u64>,
     /// Exit with status 1 unless every event was built whole
-    #[arg(long)]
-    pub(super) fail_on_loss: bool,
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_possible_values = true)]
+    pub(super) fail_on_loss: Option<bool>,
     /// Decides the fragments' lengths, and everything in the simulator [default: the plan's, or 0]
     #[arg(long, value_name = "N")]
     pub(super) seed: Option<u64>,
@@ -48,6 +55,10 @@ pub(crate) struct Args {
     pub(super) journal: Option<PathBuf>,
     #[command(flatten)]
     pub(super) workload: Box<WorkloadArgs>,
+    #[command(flatten)]
+    pub(super) data: Box<DataArgs>,
+    #[command(flatten)]
+    pub(super) placement: PlacementArgs,
     #[command(flatten)]
     pub(super) failures: Box<FailureArgs>,
     #[command(flatten)]
@@ -87,6 +98,9 @@ pub(super) struct WorkloadArgs {
     /// Events whose fragments share a message [default: 600, or with --sources what fits 1 MiB]
     #[arg(long, value_name = "N")]
     pub(super) block_events: Option<usize>,
+    /// How many ids a block covers: with time stamps as ids, the length of a time slice [default: --block-events]
+    #[arg(long, value_name = "N", conflicts_with = "lseb")]
+    pub(super) block_span: Option<u64>,
     /// Messages that a source may have at each builder [default: 20]
     #[arg(long, value_name = "N")]
     pub(super) credits: Option<usize>,
@@ -103,14 +117,55 @@ pub(super) struct WorkloadArgs {
     #[arg(long, conflicts_with_all = ["rate", "std_dev", "block_events", "config", "lseb"])]
     pub(super) in_place: bool,
     /// Write every payload, and check it by its CRC-32
-    #[arg(long)]
-    pub(super) checksums: bool,
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_possible_values = true)]
+    pub(super) checksums: Option<bool>,
     /// Send a node's own share through the network too
     #[arg(long)]
     pub(super) no_local_shortcut: bool,
     /// Poll without ever sleeping, which takes a core for each node. The simulator ignores it
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_possible_values = true)]
+    pub(super) busy_poll: Option<bool>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Data and metrics")]
+pub(super) struct DataArgs {
+    /// Write the built events to run files in this folder
+    #[arg(long, value_name = "DIR")]
+    pub(super) output: Option<PathBuf>,
+    /// Start a new file before one passes this size [default: 1GiB]
+    #[arg(long, value_name = "BYTES", value_parser = option_values::bytes)]
+    pub(super) file_size: Option<usize>,
+    /// Text to store in each file
+    #[arg(long, value_name = "TEXT")]
+    pub(super) notes: Option<String>,
+    /// Add files to a run that has some, as a builder must after a restart
     #[arg(long)]
-    pub(super) busy_poll: bool,
+    pub(super) resume: bool,
+    /// Read each source's fragments from these run files
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["in_place", "producers", "lseb"])]
+    pub(super) input: Option<PathBuf>,
+    /// Which run to replay, if the folder has several
+    #[arg(long, value_name = "N")]
+    pub(super) input_run: Option<u64>,
+    /// Hand the blocks to consumer processes, which know the builders by this name
+    #[arg(long, value_name = "NAME", value_parser = option_values::name, conflicts_with = "lseb")]
+    pub(super) publish: Option<String>,
+    /// With --publish: serve only monitors, and wait for no worker
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_possible_values = true)]
+    pub(super) samples_only: Option<bool>,
+    /// Take each source's fragments from a producer process, which knows the sources by this name
+    #[arg(long, value_name = "NAME", value_parser = option_values::name, conflicts_with_all = ["in_place", "lseb"])]
+    pub(super) producers: Option<String>,
+    /// The size of each producer's ring [default: room for all messages in flight]
+    #[arg(long, value_name = "BYTES", value_parser = option_values::bytes)]
+    pub(super) ring_size: Option<usize>,
+    /// Serve metrics for Prometheus at http://ADDR/metrics
+    #[arg(long, value_name = "ADDR")]
+    pub(super) metrics: Option<Address>,
+    /// Serve the final metrics for this long after the summary
+    #[arg(long, value_name = "S", value_parser = option_values::seconds)]
+    pub(super) linger: Option<Duration>,
 }
 
 #[derive(clap::Args)]
@@ -125,7 +180,7 @@ pub(super) struct FailureArgs {
     /// How long to wait with too few nodes in reach [default: 60]
     #[arg(long, value_name = "S", value_parser = option_values::time_limit)]
     pub(super) quorum_timeout: Option<Duration>,
-    /// How long a sink may hang before its builder leaves the run [default: 2, beyond a block's time]
+    /// How long a sink may hang before its builder leaves the run [default: 2 beyond a block's time, or 30 with --output or --publish]
     #[arg(long, value_name = "S", value_parser = option_values::seconds)]
     pub(super) sink_timeout: Option<Duration>,
     /// The fewest sources with which an event is delivered [default: a majority]
@@ -145,7 +200,7 @@ pub(super) struct ClusterArgs {
     /// The address of each rank, in place of the file's ENDPOINTS. --rank or the launcher says which is this node's
     #[arg(long, value_name = "ADDR,...", value_delimiter = ',', conflicts_with_all = ["nodes", "ranks", "listen", "connect"])]
     pub(super) addresses: Vec<Address>,
-    /// This node's key in ENDPOINTS [default: the host's name]
+    /// This node's name in the run description, or its key in ENDPOINTS [default: the host's name]
     #[arg(long, conflicts_with_all = ["nodes", "rank", "addresses", "listen", "connect"])]
     pub(super) name: Option<String>,
     /// Keeps the nodes of different runs apart
@@ -167,11 +222,6 @@ fn sink_rate(text: &str) -> Result<u64, String> {
 }
 
 impl Args {
-    /// The number of nodes that --sources and --builders make.
-    pub(super) fn nodes_with_roles(&self) -> Option<usize> {
-        Some((self.sources? + self.builders?) as usize)
-    }
-
     pub(super) fn names_one_node(&self) -> bool {
         let ClusterArgs { name, lseb, addresses, .. } = &*self.cluster;
         let has_rank_alone = self.ranks.rank.is_some() && self.ranks.ranks.is_none();

@@ -16,10 +16,11 @@ use evfab_event_builder::Node;
 use serde::{Deserialize, Serialize};
 
 use super::running_node::{Report, RunningNode};
-use super::settings::{Settings, failure};
-use super::sink::Discard;
-use super::source::{MadeUp, Positions};
+use super::settings::{Pace, Settings};
+use super::source::{AnySource, Positions};
+use super::{preflight, sink};
 use crate::backend::BackendArgs;
+use crate::failure;
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Orders {
@@ -47,7 +48,12 @@ pub(super) fn run(address: &Address, backend: &BackendArgs) -> Result<(), Failur
     let mut read_orders = move || parent.message().ok();
     let Some(Orders::Listen { settings, rank, positions }) = read_orders() else { return Ok(()) };
     settings.check_memory(rank..rank + 1)?;
-    let transport = backend.open_tuned(|options| settings.fabric_options(options))?;
+    preflight::outputs(&settings, rank..rank + 1)?;
+    let transport = settings.open_placed(backend, rank, address.socket_addr().map(|it| it.ip()))?;
+    // Before the others hear of this node, so that a name that is taken ends the run at once.
+    let positions = positions.map(|path| Positions::open(&path, settings.nodes)).transpose()?;
+    let source = AnySource::new(&transport, &settings, rank, positions, Pace::RealTime)?;
+    let sink = sink::new(&settings, rank, Pace::RealTime)?;
     let acceptor = transport.listen(address, 0)?;
     lines::write(io::stdout(), &Reply::Listening(acceptor.local_addr()))?;
     let Some(Orders::Run { addresses, elapsed }) = read_orders() else { return Ok(()) };
@@ -61,12 +67,11 @@ pub(super) fn run(address: &Address, backend: &BackendArgs) -> Result<(), Failur
         waker.wake();
     });
     let config = settings.config(addresses.into_iter().map(Address::from).collect());
-    let positions = positions.map(|path| Positions::open(&path, settings.nodes)).transpose()?;
-    let (source, sink) =
-        (MadeUp::new(&transport, &settings, rank, positions)?, Discard::new(&settings, rank)?);
-    let node = Node::with_acceptor(transport, acceptor, &config, rank, source, sink);
-    RunningNode::new(node.map_err(failure)?, &settings, elapsed).run(
-        || interrupt.has_come() || stopped.load(Ordering::SeqCst),
+    let mut node = Node::with_acceptor(transport, acceptor, &config, rank, source, sink)
+        .map_err(failure::of_node)?;
+    node.start_run(settings.run_number()).map_err(failure::of_node)?;
+    RunningNode::new(node, &settings, elapsed).run(
+        |_| interrupt.has_come() || stopped.load(Ordering::SeqCst),
         // A parent that has gone also closes the input, which ends this process.
         |report| drop(lines::write(io::stdout(), &Reply::Report(Box::new(report)))),
     )

@@ -85,6 +85,8 @@ struct Parent<'a> {
     settings: Settings,
     hosts: &'a dyn Hosts,
     start_timeout: Duration,
+    /// For a silent peer, and for the quorum.
+    timeouts: (Duration, Duration),
     restart: Option<Restart>,
     began_at: Option<Instant>,
     /// Port 0 until the rank has listened.
@@ -101,8 +103,8 @@ pub(super) fn run(
     backend: &BackendArgs,
     info: TransportInfo,
     start_timeout: Duration,
-    restart_after: Option<Duration>,
 ) -> Result<Outcome, Failure> {
+    let restart_after = settings.run.restart_after;
     let (nodes, interrupt) = (settings.nodes, Interrupt::watch(Waker::noop().clone())?);
     let hosts = ThisHost { backend, info, nodes, interrupt };
     let positions = restart_after.map(|_| Positions::create(nodes)).transpose()?;
@@ -118,8 +120,10 @@ pub(super) fn supervise(
     restart: Option<Restart>,
 ) -> Outcome {
     let nodes = settings.nodes;
-    settings.run_id ^= u64::from(std::process::id());
+    *settings.run.run_id.get_or_insert(0) ^= u64::from(std::process::id());
+    let config = settings.without_addresses();
     let mut parent = Parent {
+        timeouts: (config.liveness, config.quorum_timeout),
         dashboard: Dashboard::new(hosts.provider(), &settings, nodes),
         settings,
         hosts,
@@ -160,7 +164,8 @@ impl Parent<'_> {
             if matches!(self.slots[rank], Slot::RestartAt(due) if due <= Instant::now()) {
                 let task = OwnTask::EventNode { address: self.addresses[rank] };
                 self.children.start(rank, |deliver| self.hosts.start(rank, task, deliver));
-                let settings = Box::new(self.settings.clone());
+                let mut settings = Box::new(self.settings.clone());
+                settings.resumes |= self.have_all_listened();
                 let positions = self.restart.as_ref().map(|restart| restart.positions.clone());
                 self.children.tell(rank, &Orders::Listen { settings, rank, positions });
                 self.slots[rank] = Slot::Starting;
@@ -200,7 +205,7 @@ impl Parent<'_> {
             self.failure.get_or_insert(kind(format!("{title} failed: {exit}")));
         }
         // A builder whose sink hangs leaves a run that goes on.
-        if exit.code != Some(0) || self.settings.role(rank).is_source() {
+        if exit.code != Some(0) || self.settings.run.role(rank).is_source() {
             self.stop();
         }
     }
@@ -216,7 +221,7 @@ impl Parent<'_> {
 
     /// The silence after which a child is taken to hang.
     fn patience(&self, rank: usize) -> Duration {
-        let Settings { liveness, quorum_timeout, duration, .. } = self.settings;
+        let ((liveness, quorum_timeout), duration) = (self.timeouts, self.settings.run.seconds);
         let grace = liveness.max(SHORTEST_GRACE);
         match self.slots[rank] {
             _ if self.is_stopping => grace,

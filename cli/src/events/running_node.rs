@@ -8,7 +8,8 @@ use evfab_cluster::Failure;
 use evfab_event_builder::{Drive, Progress, Stats};
 use serde::{Deserialize, Serialize};
 
-use super::settings::{Settings, failure};
+use super::settings::Settings;
+use crate::failure;
 
 const REPORT_EVERY: Duration = Duration::from_millis(100);
 
@@ -36,8 +37,8 @@ impl<N: Drive> RunningNode<N> {
         let earlier = elapsed.map(|elapsed| (node.transport().now(), elapsed));
         Self {
             node,
-            duration: settings.duration,
-            busy_poll: settings.busy_poll,
+            duration: settings.run.seconds,
+            busy_poll: settings.run.busy_poll == Some(true),
             earlier,
             work: Default::default(),
         }
@@ -78,7 +79,7 @@ impl<N: Drive> RunningNode<N> {
     /// It has a thread of its own: if it blocks, it only misses some.
     pub(super) fn run(
         mut self,
-        wants_stop: impl Fn() -> bool,
+        wants_stop: impl Fn(&N) -> bool,
         watch: impl FnMut(Report) + Send,
     ) -> Result<(), Failure> {
         std::thread::scope(|scope| {
@@ -95,17 +96,17 @@ impl<N: Drive> RunningNode<N> {
 
     fn step_to_end(
         &mut self,
-        wants_stop: impl Fn() -> bool,
+        wants_stop: impl Fn(&N) -> bool,
         mut publish: impl FnMut(Report),
     ) -> Result<(), Failure> {
         let mut report_at = Time::ZERO;
         loop {
-            let progress = self.node.step().map_err(failure)?;
+            let progress = self.node.step().map_err(failure::of_node)?;
             if progress == Progress::Finished {
                 return Ok(());
             }
             let now = self.node.transport().now();
-            let end = self.stop_if_due(wants_stop(), now);
+            let end = self.stop_if_due(wants_stop(&self.node), now);
             if now >= report_at {
                 report_at = now + REPORT_EVERY;
                 publish(self.report());

@@ -7,15 +7,16 @@ use std::time::Duration;
 
 use evfab_api::{Time, Transport};
 use evfab_cluster::{Failure, Interrupt, stderr};
-use evfab_event_builder::{Config, Drive, Node};
+use evfab_event_builder::{Config, Drive, Node, Sink};
 use evfab_sim::{Plan, Profile, SimTransport, Simulation};
+use futures_lite::future::yield_now;
 
 use super::running_node::RunningNode;
-use super::settings::{Settings, failure};
-use super::sink::Discard;
-use super::source::{MadeUp, Positions};
+use super::settings::{Pace, Settings};
+use super::source::{AnySource, Positions};
 use super::view::Dashboard;
-use super::{Args, Outcome, preflight};
+use super::{Args, Outcome, preflight, sink};
+use crate::failure;
 
 const PORT: u16 = 7000;
 /// Virtual time between two looks at the run.
@@ -51,13 +52,13 @@ impl World {
     ) -> Result<Self, Failure> {
         let plan = args.failures.plan.as_deref().map(Plan::load).transpose();
         let plan = plan.map_err(Failure::usage)?.unwrap_or_else(|| Plan::new([]));
-        settings.seed = args.seed.or(plan.seed()).unwrap_or(0);
+        let seed = *settings.run.seed.get_or_insert(plan.seed().unwrap_or(0));
         let profile = profile.or(plan.profile()).unwrap_or_default();
         // In a simulation of its own, which leaves no trace in the run's.
         let trial = Simulation::with_profile(0, profile);
         let host = trial.add_node("trial");
-        preflight::node(|| Ok(host.open_with(&settings.transport_options())), settings, false)?;
-        let simulation = Simulation::with_profile(settings.seed, profile);
+        preflight::node(|_| Ok(host.open_with(&settings.transport_options())), settings, false)?;
+        let simulation = Simulation::with_profile(seed, profile);
         let hosts =
             (0..settings.nodes).map(|rank| simulation.add_node(&format!("node{rank}"))).collect();
         simulation.apply(&plan);
@@ -68,9 +69,9 @@ impl World {
 
 pub(super) fn run(mut settings: Settings, world: World) -> Result<Outcome, Failure> {
     let World { simulation, hosts, profile, plan } = world;
-    if settings.duration.is_none() {
-        let round = settings.builders().len() * settings.block_events;
-        settings.events.get_or_insert(SHORT_RUN * round as u64);
+    if settings.run.seconds.is_none() && settings.run.input.is_none() {
+        let round = settings.builders().len() * settings.without_addresses().block_events;
+        settings.run.events.get_or_insert(SHORT_RUN * round as u64);
     }
     let run = Rc::new(Run {
         config: settings.config(hosts.iter().map(|host| host.address(PORT)).collect()),
@@ -84,7 +85,8 @@ pub(super) fn run(mut settings: Settings, world: World) -> Result<Outcome, Failu
     });
     for (rank, host) in hosts.iter().enumerate() {
         let run = run.clone();
-        host.boot(move |host| live(run.clone(), host, rank));
+        let has_lived = Cell::new(false);
+        host.boot(move |host| live(run.clone(), host, rank, has_lived.replace(true)));
     }
     let interrupt = Interrupt::watch(Waker::noop().clone())?;
     let longest_fault = plan.faults().iter().filter_map(|fault| fault.duration()).max();
@@ -115,11 +117,11 @@ pub(super) fn run(mut settings: Settings, world: World) -> Result<Outcome, Failu
     Ok(Outcome { summary, failure: run.failure.take() })
 }
 
-async fn live(run: Rc<Run>, host: evfab_sim::Node, rank: usize) {
-    let result = async { Running::start(&run, &host, rank)?.run().await }.await;
+async fn live(run: Rc<Run>, host: evfab_sim::Node, rank: usize, has_lived: bool) {
+    let result = async { Running::start(&run, &host, rank, has_lived)?.run().await }.await;
     match result {
         // A node that restarts after this would wait for a run that is over.
-        Ok(()) if run.settings.role(rank).is_source() => run.wants_stop.set(true),
+        Ok(()) if run.settings.run.role(rank).is_source() => run.wants_stop.set(true),
         Ok(()) => {}
         Err(Failure::Run(problem)) => {
             run.failure.borrow_mut().get_or_insert(Failure::Run(format!("node{rank}: {problem}")));
@@ -132,18 +134,33 @@ async fn live(run: Rc<Run>, host: evfab_sim::Node, rank: usize) {
 struct Running<'a> {
     run: &'a Run,
     rank: usize,
-    life: RunningNode<Node<SimTransport, MadeUp, Discard>>,
+    life: RunningNode<Node<SimTransport, AnySource, Box<dyn Sink>>>,
     has_ended: bool,
 }
 
 impl<'a> Running<'a> {
-    fn start(run: &'a Run, host: &evfab_sim::Node, rank: usize) -> Result<Self, Failure> {
+    fn start(
+        run: &'a Run,
+        host: &evfab_sim::Node,
+        rank: usize,
+        has_lived: bool,
+    ) -> Result<Self, Failure> {
         let Run { settings, config, .. } = run;
         let transport = host.open_with(&settings.transport_options());
         let elapsed = run.began_at.get().map(|began_at| transport.now() - began_at);
-        let source = MadeUp::new(&transport, settings, rank, Some(run.positions.clone()))?;
-        let node = Node::new(transport, config, rank, source, Discard::new(settings, rank)?);
-        let life = RunningNode::new(node.map_err(failure)?, settings, elapsed);
+        let source = AnySource::new(
+            &transport,
+            settings,
+            rank,
+            Some(run.positions.clone()),
+            Pace::Simulated,
+        )?;
+        let resumed = has_lived.then(|| Settings { resumes: true, ..settings.clone() });
+        let sink = sink::new(resumed.as_ref().unwrap_or(settings), rank, Pace::Simulated)?;
+        let mut node =
+            Node::new(transport, config, rank, source, sink).map_err(failure::of_node)?;
+        node.start_run(settings.run_number()).map_err(failure::of_node)?;
+        let life = RunningNode::new(node, settings, elapsed);
         run.running.set(run.running.get() + 1);
         Ok(Self { run, rank, life, has_ended: false })
     }
@@ -155,8 +172,12 @@ impl<'a> Running<'a> {
             self.run.dashboard.borrow_mut().current[self.rank] = self.life.report();
             let result = self.life.node.run_until(end.min(now + SLICE)).await;
             self.has_ended = !matches!(result, Ok(false));
-            if result.map_err(failure)? {
+            if result.map_err(failure::of_node)? {
                 return Ok(());
+            }
+            if self.run.settings.nodes == 1 {
+                // With no peer to wait for, it might never let the loop that watches it run.
+                yield_now().await;
             }
         }
     }

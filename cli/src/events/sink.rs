@@ -1,4 +1,4 @@
-//! The command's sink: it drops the events, at a given rate and after a line in the journal.
+//! The command's sinks: run files, consumers, and one that only keeps a rate and a journal.
 
 use std::fs::File;
 use std::io::Write;
@@ -7,22 +7,49 @@ use std::time::Duration;
 
 use evfab_api::Time;
 use evfab_cluster::Failure;
-use evfab_event_builder::{Block, Integrity, Sink};
+use evfab_event_builder::{Block, Integrity, Sink, Tee};
+use evfab_experiment::consumers::Publisher;
+use evfab_experiment::files::Writer;
 
-use super::settings::Settings;
-use crate::files;
+use super::settings::{Pace, Settings};
+use crate::{failure, files};
 
 /// A sink that its node wakes this much too late makes up for it.
 const LONGEST_DELAY: Duration = Duration::from_millis(5);
 
-pub(super) struct Discard {
+pub(super) fn new(settings: &Settings, rank: usize, pace: Pace) -> Result<Box<dyn Sink>, Failure> {
+    let (run, mut sink) = (&settings.run, Box::new(Discard::new(settings, rank)?) as Box<dyn Sink>);
+    if let Some(folder) = run.output(rank) {
+        let writer =
+            Writer::new(folder, &settings.without_addresses(), rank).map_err(failure::usage)?;
+        let writer =
+            run.file_size.into_iter().fold(writer, |writer, size| writer.file_size(size as u64));
+        let writer = run.notes.iter().fold(writer, Writer::notes).resume(settings.resumes);
+        sink =
+            Box::new(Tee(sink, if pace == Pace::Simulated { writer.lockstep() } else { writer }));
+    }
+    if let Some(name) = run.publish.as_ref().filter(|_| run.role(rank).is_builder()) {
+        let mut publisher =
+            Publisher::new(name, &settings.without_addresses(), rank).map_err(failure::usage)?;
+        if run.samples_only == Some(true) {
+            publisher = publisher.samples_only();
+        }
+        if pace == Pace::Simulated {
+            publisher = publisher.lockstep(settings.sink_timeout());
+        }
+        sink = Box::new(Tee(sink, publisher));
+    }
+    Ok(sink)
+}
+
+struct Discard {
     journal: Option<File>,
     events_per_second: Option<u64>,
     busy_until: Option<Time>,
 }
 
 impl Discard {
-    pub(super) fn new(settings: &Settings, rank: usize) -> Result<Self, Failure> {
+    fn new(settings: &Settings, rank: usize) -> Result<Self, Failure> {
         let open = |(folder, path): (&std::path::PathBuf, std::path::PathBuf)| {
             std::fs::create_dir_all(folder)
                 .and_then(|()| File::options().create(true).append(true).open(&path))

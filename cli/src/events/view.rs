@@ -1,11 +1,11 @@
 //! The live view on standard error, and the summary.
 
 use std::fmt::{self, Write};
-use std::ops::Range;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use evfab_cluster::stderr;
-use evfab_event_builder::{Account, Losses, PeerStats};
+use evfab_event_builder::{Account, EventCounts, Losses, PeerStats, Stats};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::{Deserialize, Serialize};
 
@@ -14,14 +14,20 @@ use super::settings::Settings;
 use crate::log;
 
 const REFRESH: Duration = Duration::from_secs(1);
+const SHARE_EVERY: Duration = Duration::from_millis(50);
 /// With more peers, the view shows those that are down or waited for most.
 const PEERS_SHOWN: usize = 16;
+
+/// The counts of each life, oldest first, for the threads that serve metrics.
+#[derive(Clone, Debug, Default)]
+pub(super) struct SharedStats(pub(super) Arc<Mutex<Vec<Stats>>>);
 
 /// The sums over all lives of all nodes that this process knows.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Summary {
     backend: String,
     nodes: usize,
+    run_number: u64,
     seconds: f64,
     pub(super) events_built: u64,
     events_incomplete: u64,
@@ -40,7 +46,7 @@ pub(super) struct Summary {
     peers: Vec<PeerSummary>,
     #[serde(skip)]
     wire_bytes: u64,
-    #[serde(skip)]
+    #[serde(default)]
     fragments_read: u64,
 }
 
@@ -48,6 +54,10 @@ impl Summary {
     pub(super) fn is_lossless(&self) -> bool {
         let lost = self.events_lost.unwrap_or(0) + self.fragments_lost.total();
         lost + self.events_incomplete + self.events_corrupt == 0
+    }
+
+    pub(super) fn has_refused_blocks(&self) -> bool {
+        self.fragments_lost.not_taken > 0
     }
 
     pub(super) fn has_lost_all(&self) -> bool {
@@ -88,8 +98,10 @@ impl PeerSummary {
 pub(super) struct Dashboard {
     backend: String,
     nodes: usize,
-    builders: Range<usize>,
+    builders: Vec<usize>,
     first_id: u64,
+    /// And when they were last written.
+    shared: Option<(SharedStats, Instant)>,
     pub(super) current: Vec<Report>,
     dead: Vec<Report>,
     is_interrupted: bool,
@@ -105,7 +117,8 @@ impl Dashboard {
             backend: backend.to_string(),
             nodes: settings.nodes,
             builders: settings.builders(),
-            first_id: settings.first_id,
+            first_id: settings.run.first_id.unwrap_or(0),
+            shared: settings.shared_stats.clone().map(|shared| (shared, Instant::now())),
             current: vec![Report::default(); nodes_here],
             dead: Vec::new(),
             is_interrupted: false,
@@ -118,6 +131,13 @@ impl Dashboard {
         let mut last = std::mem::take(&mut self.current[index]);
         // It may have read the first events after its last report, and no other node with it.
         last.stats.events_read.get_or_insert(self.first_id..self.first_id);
+        // What its sink held has gone with it.
+        let EventCounts { built, incomplete, corrupt, .. } = last.stats.settled();
+        let stats = &mut last.stats;
+        (stats.events_built, stats.events_incomplete, stats.events_corrupt) =
+            (built, incomplete, corrupt);
+        (stats.in_sink, stats.free_room) = Default::default();
+        stats.peers.iter_mut().for_each(|peer| peer.is_up = false);
         self.dead.push(last);
     }
 
@@ -139,13 +159,13 @@ impl Dashboard {
         let mut peers = vec![PeerSummary::default(); self.nodes];
         let knows_all = self.current.len() == self.nodes;
         let mut builders: Vec<_> =
-            self.builders.clone().map(|rank| BuilderSummary { rank, events: 0 }).collect();
+            self.builders.iter().map(|&rank| BuilderSummary { rank, events: 0 }).collect();
         for (index, Report { stats, elapsed }) in lives().enumerate() {
             let builder = stats
                 .rank
-                .and_then(|rank| builders.get_mut(rank.checked_sub(self.builders.start)?));
+                .and_then(|rank| builders.get_mut(self.builders.binary_search(&rank).ok()?));
             for (rank, (sum, peer)) in peers.iter_mut().zip(&stats.peers).enumerate() {
-                let needs_link = builder.is_some() || self.builders.contains(&rank);
+                let needs_link = builder.is_some() || self.builders.binary_search(&rank).is_ok();
                 // A peer that has left in good order is not missed.
                 let is_missed = peer.failures > 0 || elapsed.is_zero();
                 sum.add(peer, needs_link && is_missed && index < self.current.len());
@@ -159,6 +179,7 @@ impl Dashboard {
         Summary {
             backend: self.backend.clone(),
             nodes: self.nodes,
+            run_number: lives().map(|life| life.stats.run_number).max().unwrap_or(0),
             seconds,
             events_built: account.built,
             events_incomplete: account.incomplete,
@@ -179,6 +200,12 @@ impl Dashboard {
 
     /// Shows the rates since the last time, once a second: in place on a terminal.
     pub(super) fn refresh(&mut self) {
+        if let Some((_, shared_at)) =
+            self.shared.as_mut().filter(|(_, at)| at.elapsed() >= SHARE_EVERY)
+        {
+            *shared_at = Instant::now();
+            self.share();
+        }
         if self.shown.0.elapsed() < REFRESH {
             return;
         }
@@ -188,7 +215,16 @@ impl Dashboard {
         if self.bar.is_hidden() { stderr::note(text) } else { self.bar.set_message(text) }
     }
 
+    fn share(&self) {
+        if let Some((shared, _)) = &self.shared {
+            let all =
+                self.dead.iter().chain(&self.current).map(|life| life.stats.clone()).collect();
+            *shared.0.lock().unwrap_or_else(PoisonError::into_inner) = all;
+        }
+    }
+
     pub(super) fn close(&self) -> Summary {
+        self.share();
         self.bar.finish_and_clear();
         self.summary()
     }
@@ -202,7 +238,7 @@ fn gbit_per_s(bytes: u64, seconds: f64) -> f64 {
     per_second(bytes, seconds) * 8e-9
 }
 
-fn rates(before: &Summary, now: &Summary, builders: &Range<usize>) -> String {
+fn rates(before: &Summary, now: &Summary, builders: &[usize]) -> String {
     let seconds = now.seconds - before.seconds;
     let mut text = format!(
         "{:.3} s: {:.0} events a second, {:.2} Gb/s on the wire; {} built, {} incomplete, {} corrupt",
@@ -215,7 +251,8 @@ fn rates(before: &Summary, now: &Summary, builders: &Range<usize>) -> String {
     );
     let earlier = |rank: usize| before.peers.get(rank).copied().unwrap_or_default();
     let waited = |rank: usize| now.peers[rank].stalled_s - earlier(rank).stalled_s;
-    let is_shown = |rank: &usize| builders.contains(rank) || now.peers[*rank].links_down > 0;
+    let is_shown =
+        |rank: &usize| builders.binary_search(rank).is_ok() || now.peers[*rank].links_down > 0;
     let mut ranks: Vec<_> = (0..now.nodes).filter(is_shown).collect();
     ranks.sort_by(|&a, &b| {
         now.peers[b].links_down.cmp(&now.peers[a].links_down).then(waited(b).total_cmp(&waited(a)))
@@ -252,6 +289,9 @@ impl fmt::Display for Summary {
         )?;
         if let Some((lost, total)) = self.events_lost.zip(self.events_total) {
             write!(f, ", {lost} lost, of {total}")?;
+        }
+        if self.events_total.is_none() && self.fragments_read > 0 {
+            write!(f, "\nread:   {} fragments", self.fragments_read)?;
         }
         if self.fragments_lost.total() > 0 {
             write!(f, "\nfragments lost: {}", self.fragments_lost)?;

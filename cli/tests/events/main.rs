@@ -56,6 +56,14 @@ fn has_tcp() -> bool {
 }
 
 #[test]
+fn a_lone_simulated_node_that_never_sends_is_no_livelock() {
+    assert_eq!(
+        account(&run("events --nodes 1 --block-events 1 --events 1200000")),
+        [1_200_000, 0, 0, 0]
+    );
+}
+
+#[test]
 fn with_no_arguments_a_short_simulated_run_builds_every_event_and_replays() {
     let summary = run("events");
     assert_eq!(account(&summary), [240_000, 0, 0, 0]);
