@@ -58,6 +58,11 @@ impl Layout {
         id..self.blocks_after(id, 1).min(self.end_id)
     }
 
+    /// Whether it lies in fewer blocks than there are builders, so that only theirs are told of it.
+    pub(crate) fn is_short_gap(&self, gap: &Range<u64>, builders: usize) -> bool {
+        self.block_of(gap.end - 1) - self.block_of(gap.start) + 1 < builders as u64
+    }
+
     /// How much lower than `id` the id in its header is.
     pub(crate) fn wire_offset(&self, id: u64) -> u64 {
         let block = self.block_of(id);

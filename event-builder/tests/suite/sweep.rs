@@ -30,7 +30,7 @@ struct Trial {
 }
 
 impl Trial {
-    fn new(seed: u64) -> Self {
+    fn new(seed: u64, profile: Option<&str>) -> Self {
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         let roles = loop {
             let kinds = [Role::Source, Role::Source, Role::Builder, Role::Both];
@@ -47,7 +47,8 @@ impl Trial {
             (0..roles.len()).filter(|rank| has(roles[*rank])).collect::<Vec<_>>()
         };
         let (sources, builders) = (with(Role::is_source), with(Role::is_builder));
-        let mut cluster = Cluster::new(seed, &any_profile(&mut random), roles.len());
+        let drawn = any_profile(&mut random);
+        let mut cluster = Cluster::new(seed, profile.unwrap_or(&drawn), roles.len());
         let ids = Ids {
             first: *[0, 7, 1 << 60].choose(&mut random).unwrap(),
             spread: *[0, 0, 1, 1000].choose(&mut random).unwrap(),
@@ -257,7 +258,7 @@ impl Trial {
 fn sweep<R>(seeds: Range<u64>, run: impl Fn(&mut Trial) -> R) -> Vec<R> {
     let (mut outcomes, mut failed) = (Vec::new(), Vec::new());
     for seed in crate::seeds(seeds) {
-        let mut trial = Trial::new(seed);
+        let mut trial = Trial::new(seed, None);
         match catch_unwind(AssertUnwindSafe(|| run(&mut trial))) {
             Ok(outcome) => outcomes.push(outcome),
             Err(_) => {
@@ -279,6 +280,12 @@ fn sweep<R>(seeds: Range<u64>, run: impl Fn(&mut Trial) -> R) -> Vec<R> {
 #[test]
 fn runs_without_faults_lose_nothing_and_wait_for_no_time_out() {
     sweep(0..300, Trial::without_faults);
+}
+
+/// A sparse source has ended, and has told only the builder that then retires of its last gap.
+#[test]
+fn a_builder_that_retires_keeps_the_ids_whose_gaps_only_it_has_heard_of() {
+    Trial::new(17411, Some("sim:rdm")).without_faults();
 }
 
 #[test]

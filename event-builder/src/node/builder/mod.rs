@@ -42,6 +42,8 @@ pub(super) struct BuilderRole {
     room: Room,
     /// Once it retires: how far each source has routed.
     routed: Option<Vec<Option<u64>>>,
+    /// The end of the furthest gap that other builders may not have been told of.
+    short_gaps_end: u64,
     status: BuilderStatus,
     /// Something has happened that may change its stage.
     has_news: bool,
@@ -69,6 +71,7 @@ impl BuilderRole {
             assigner: None,
             could_assign_since: None,
             routed: None,
+            short_gaps_end: 0,
             status: BuilderStatus {
                 stage: BuilderStage::Joining,
                 is_under_way: false,
@@ -141,6 +144,9 @@ impl BuilderRole {
             }
             (&Record::Gap { start, end }, Some(source), _) if start < end => {
                 unit.insert_gap(source, start..end, self.sources.passed());
+                if self.layout.is_short_gap(&(start..end), self.ranks.len()) {
+                    self.short_gaps_end = self.short_gaps_end.max(end);
+                }
             }
             (&Record::Answer { question, position }, Some(source), _) => {
                 self.admission.on_answer(source, question, position);

@@ -98,7 +98,8 @@ impl BuilderRole {
         }
     }
 
-    /// The furthest that a source has routed, once all that still send have said.
+    /// The furthest that a source has routed, once all that still send have said. One that has ended
+    /// says nothing, but its gaps are here.
     fn last_routed(&self) -> Option<u64> {
         let mut sending = self
             .sources
@@ -106,6 +107,8 @@ impl BuilderRole {
             .iter()
             .zip(self.routed.as_ref()?)
             .filter(|(view, _)| view.is_sending());
-        sending.try_fold(0, |furthest: u64, (_, routed)| Some(furthest.max((*routed)?)))
+        sending.try_fold(self.short_gaps_end, |furthest: u64, (_, routed)| {
+            Some(furthest.max((*routed)?))
+        })
     }
 }

@@ -200,7 +200,7 @@ impl SourceRole {
     /// A short gap goes to the builders of its blocks, and any other to all builders.
     fn tell_gap(&mut self, gap: Range<u64>, tools: &mut Tools<'_, impl Source>) {
         let blocks = self.layout.block_of(gap.start)..self.layout.block_of(gap.end - 1) + 1;
-        let is_short = blocks.end - blocks.start < self.routing.ranks.len() as u64;
+        let is_short = self.layout.is_short_gap(&gap, self.routing.ranks.len());
         let builder_of = |block| match self
             .routing
             .route(self.layout.start_of(block).max(gap.start), tools.schedule)
