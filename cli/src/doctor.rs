@@ -7,7 +7,6 @@ use std::path::PathBuf;
 use evfab_api::Transport;
 use evfab_cluster::Failure;
 use evfab_conformance::{Status, case};
-use evfab_experiment::description::Description;
 use evfab_experiment::placement::Topology;
 use evfab_libfabric::diagnosis::{Finding, Host, on_adapter, on_provider};
 use evfab_libfabric::{Adapter, Device, Library};
@@ -15,7 +14,6 @@ use indicatif::BinaryBytes;
 use serde::Serialize;
 
 use crate::backend::BackendArgs;
-use crate::failure;
 use crate::output::Output;
 use crate::placement::{self, NumaNode, PlacementArgs};
 
@@ -195,13 +193,7 @@ impl fmt::Display for Diagnosis {
 }
 
 pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<(), Failure> {
-    let mut run = args
-        .run
-        .as_ref()
-        .map(Description::read)
-        .transpose()
-        .map_err(failure::usage)?
-        .unwrap_or_default();
+    let mut run = crate::events::read_description(args.run.as_deref())?;
     args.placement.apply_to(&mut run);
     let rank = args.rank.or_else(|| crate::events::rank_of_this_host(&run)).unwrap_or(0);
     if let Some(nodes) = run.node_count().filter(|nodes| rank >= *nodes) {

@@ -1,6 +1,7 @@
 //! One description from a run's file, LSEB's file, the options, and the files that it replays.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
 use evfab_cluster::Failure;
 use evfab_event_builder::lseb::LsebConfig;
@@ -21,14 +22,13 @@ macro_rules! overlay {
     };
 }
 
+/// Without a file, it has no keys.
+pub(crate) fn read_description(file: Option<&Path>) -> Result<Description, Failure> {
+    Ok(file.map(Description::read).transpose().map_err(failure::usage)?.unwrap_or_default())
+}
+
 pub(super) fn description(args: &Args, lseb: Option<&LsebConfig>) -> Result<Description, Failure> {
-    let mut run = args
-        .run
-        .as_ref()
-        .map(Description::read)
-        .transpose()
-        .map_err(failure::usage)?
-        .unwrap_or_default();
+    let mut run = read_description(args.run.as_deref())?;
     if let Some(LsebConfig { mean, std_dev, frequency, config, .. }) = lseb {
         (run.size, run.std_dev, run.rate) = (Some(*mean), Some(*std_dev), Some(*frequency));
         (run.max_fragment, run.block_events) =

@@ -22,6 +22,7 @@ use evfab_event_builder::lseb::LsebConfig;
 use evfab_experiment::description::Description;
 
 pub(crate) use self::args::Args;
+pub(crate) use self::merge::read_description;
 use self::place::Place;
 pub(crate) use self::place::rank_of_this_host;
 use self::settings::Settings;

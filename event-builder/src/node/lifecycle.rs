@@ -92,6 +92,12 @@ impl Run {
     }
 }
 
+/// Notes `value` in `last`, and returns since when it has been that.
+fn unchanged_since<V: Copy + PartialEq>(last: &mut Option<(V, Time)>, value: V, now: Time) -> Time {
+    let unchanged = last.filter(|(before, _)| *before == value);
+    last.insert(unchanged.unwrap_or((value, now))).1
+}
+
 impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
     pub(super) fn phase(&self) -> Phase {
         match self.state {
@@ -196,8 +202,7 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
     /// When the sink will have finished, or counts as hung.
     fn watch_flush(&mut self, now: Time) -> Time {
         let (flushed_at, kept) = (self.builder.flushed_at(now), self.builder.kept());
-        let unchanged = self.run.flushing.filter(|(before, _)| *before == kept);
-        let (_, since) = *self.run.flushing.insert(unchanged.unwrap_or((kept, now)));
+        let since = unchanged_since(&mut self.run.flushing, kept, now);
         flushed_at.min(self.config.sink_timeout.map_or(Time::NEVER, |timeout| since + timeout))
     }
 
@@ -226,8 +231,7 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
             return Time::NEVER;
         };
         let given = self.stats.time_to_sink.count();
-        let unchanged = self.run.holding.filter(|(before, _)| *before == given);
-        let (_, since) = *self.run.holding.insert(unchanged.unwrap_or((given, now)));
+        let since = unchanged_since(&mut self.run.holding, given, now);
         if now >= since + timeout {
             self.fail(
                 Error::Sink(crate::Cause::new(format!("it has kept a block for {timeout:?}"))),

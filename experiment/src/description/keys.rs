@@ -87,6 +87,10 @@ fn fragment_size(text: &str) -> Result<usize, String> {
     size.ok_or_else(|| "give from 24 bytes, for the header, to 1GiB".into())
 }
 
+fn numa_node(text: &str) -> Result<usize, String> {
+    whole(0..=os::MOST_NUMA_NODES as u64 - 1)(text)
+}
+
 fn read_node(table: &mut Table<'_>) -> Result<NodeDescription, Error> {
     let roles = [("source", Role::Source), ("builder", Role::Builder), ("both", Role::Both)];
     Ok(NodeDescription {
@@ -98,7 +102,7 @@ fn read_node(table: &mut Table<'_>) -> Result<NodeDescription, Error> {
         sparse: table.value("sparse", switch)?,
         device: table.value("device", word)?,
         cores: table.list("cores", parsed)?,
-        numa_node: table.value("numa_node", whole(0..=os::MOST_NUMA_NODES as u64 - 1))?,
+        numa_node: table.value("numa_node", numa_node)?,
         output: table.value("output", path)?,
     })
 }
@@ -116,7 +120,7 @@ fn read_top(table: &mut Table<'_>) -> Result<Description, Error> {
         traffic_class: table.value("traffic_class", word)?,
         busy_poll: table.value("busy_poll", switch)?,
         cores: table.list("cores", parsed)?,
-        numa_node: table.value("numa_node", whole(0..=os::MOST_NUMA_NODES as u64 - 1))?,
+        numa_node: table.value("numa_node", numa_node)?,
         nodes: table.value("nodes", |text| {
             whole(1..=MOST_NODES)(text)
                 .map_err(|advice| advice + ", or begin each node with [[node]]")
