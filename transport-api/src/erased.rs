@@ -4,14 +4,15 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
+use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use crate::{
     AcceptOptions, Acceptor, Access, Address, Buffer, Channel, ConnectOptions, Connector, Counters,
-    Error, Event, HandleId, Memory, MemoryRegion, Parts, Pool, ReceivePool, Refused, RemoteHandle,
-    Request, SetupError, SharedMemory, Slice, Time, TimerId, Transport, TransportCounters,
-    TransportInfo,
+    Error, Event, HandleId, Memory, MemoryRegion, Parts, Pool, ReceivePool, Refused, Region,
+    RemoteHandle, Request, SetupError, SharedMemory, Slice, Time, TimerId, Transport,
+    TransportCounters, TransportInfo,
 };
 
 /// A [`Channel`] of any backend.
@@ -58,6 +59,8 @@ macro_rules! forward {
     (@target $this:ident boxed) => { (**$this) };
 }
 
+pub(crate) use forward;
+
 /// The methods of [`Transport`] that mention none of its associated types.
 macro_rules! forward_transport {
     ($via:tt) => {
@@ -75,6 +78,7 @@ macro_rules! forward_transport {
             fn set_timer(&self, due: Time, context: u64) -> TimerId;
             fn cancel_timer(&self, timer: TimerId) -> bool;
             fn counters(&self) -> TransportCounters;
+            fn checks(&self) -> Option<crate::engine::Properties>;
         }
     };
 }
@@ -138,23 +142,29 @@ impl<A: Acceptor> Acceptor for Erased<A> {
     }
 }
 
-impl<T: Transport + ?Sized> Transport for Box<T> {
-    type Connector = T::Connector;
-    type Acceptor = T::Acceptor;
-    type Channel = T::Channel;
-    type Region = T::Region;
+macro_rules! transport_behind {
+    ($($pointer:ident),*) => {$(
+        impl<T: Transport + ?Sized> Transport for $pointer<T> {
+            type Connector = T::Connector;
+            type Acceptor = T::Acceptor;
+            type Channel = T::Channel;
+            type Region = T::Region;
 
-    forward_transport!(boxed);
+            forward_transport!(boxed);
 
-    forward! { boxed:
-        fn connector(&self) -> T::Connector;
-        fn listen(&self, address: &Address, context: u64) -> Result<T::Acceptor, SetupError>;
-        fn register(&self, memory: Memory, access: Access)
-            -> Result<T::Region, Refused<Memory, SetupError>>;
-        fn register_shared(&self, memory: &SharedMemory, access: Access)
-            -> Result<T::Region, SetupError>;
-    }
+            forward! { boxed:
+                fn connector(&self) -> T::Connector;
+                fn listen(&self, address: &Address, context: u64) -> Result<T::Acceptor, SetupError>;
+                fn register(&self, memory: Memory, access: Access)
+                    -> Result<T::Region, Refused<Memory, SetupError>>;
+                fn register_shared(&self, memory: &SharedMemory, access: Access)
+                    -> Result<T::Region, SetupError>;
+            }
+        }
+    )*};
 }
+
+transport_behind!(Box, Rc);
 
 impl<C: Connector + ?Sized> Connector for Box<C> {
     type Channel = C::Channel;
@@ -209,6 +219,7 @@ impl<R: MemoryRegion + ?Sized> MemoryRegion for Box<R> {
         fn buffer(&self, range: Range<usize>) -> Result<Buffer, Error>;
         fn slice(&self, range: Range<usize>) -> Result<Slice, Error>;
         fn remote_handle(&self) -> Result<RemoteHandle, Error>;
+        fn share(&self) -> Option<Region>;
     }
 
     fn deregister(&mut self, context: u64) {

@@ -9,8 +9,8 @@
 //!   in its [`Event`].
 //!
 //! Drive a transport by calling [`Transport::poll`] in a loop, from your own epoll loop with
-//! [`Transport::wait_fd`], or through the futures in [`aio`]. To write a backend, see
-//! [`provider`].
+//! [`Transport::wait_fd`], or through the futures in [`aio`]. Other threads reach it through a
+//! [`handle`]. To write a backend, see [`provider`].
 
 mod address;
 pub mod aio;
@@ -19,6 +19,7 @@ mod engine;
 mod erased;
 mod error;
 mod event;
+pub mod handle;
 mod info;
 mod memory;
 #[cfg(feature = "mock")]
@@ -38,7 +39,7 @@ pub use event::{Completion, Event, EventKind, HandleId, Queue, Request};
 pub use info::{Capabilities, Limits, TransportInfo};
 pub use memory::{
     Access, Buffer, Memory, MemoryRegion, Part, Parts, Pool, ReceivePool, Region, RemoteHandle,
-    Ring, SharedMemory, Slice,
+    Ring, SharedMemory, Slice, View,
 };
 pub use options::{AcceptOptions, ConnectOptions, TransportOptions};
 pub use staged_region::StagedRegion;

@@ -71,6 +71,11 @@ impl TimerId {
         Self { due, serial }
     }
 
+    /// What tells it from other timers with the same time.
+    pub const fn serial(self) -> u64 {
+        self.serial
+    }
+
     /// When the timer fires.
     pub const fn due(self) -> Time {
         self.due

@@ -154,6 +154,12 @@ pub trait Transport: Debug + 'static {
 
     /// Totals over all channels, and the state of the transport.
     fn counters(&self) -> TransportCounters;
+
+    /// What the engine refuses memory and messages by, so that other threads can check for that.
+    #[doc(hidden)]
+    fn checks(&self) -> Option<crate::engine::Properties> {
+        None
+    }
 }
 
 /// Makes outgoing channels.

@@ -3,8 +3,14 @@
 
 #[path = "../src/memory/free_list.rs"]
 mod free_list;
+#[path = "../src/handle/inbox.rs"]
+mod inbox;
 #[path = "../src/engine/state/mailbox.rs"]
 mod mailbox;
+#[path = "../src/handle/reply.rs"]
+mod reply;
+#[path = "../src/handle/shared.rs"]
+mod shared;
 #[path = "../src/provider/wake_state.rs"]
 mod wake_state;
 
@@ -13,7 +19,7 @@ mod memory {
 }
 
 mod sync {
-    pub(crate) use loom::sync::Mutex;
+    pub(crate) use loom::sync::{Mutex, MutexGuard};
 
     /// loom takes `SeqCst` accesses for `AcqRel`, but has `SeqCst` fences. So these add those.
     pub(crate) mod atomic {
@@ -54,14 +60,20 @@ mod sync {
     }
 }
 
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
-use std::task::{Wake, Waker};
+use std::task::{Context, Poll, Wake, Waker};
 
 use free_list::FreeList;
+use inbox::{Inbox, Item};
 use loom::cell::UnsafeCell;
 use loom::sync::Condvar;
 use loom::thread;
 use mailbox::{Dropped, Mailbox};
+use reply::Reply;
+use shared::{Shared, Topic, Waiter};
 use sync::{Mutex, lock};
 use wake_state::WakeState;
 
@@ -170,5 +182,100 @@ fn values_dropped_on_other_threads_reach_a_transport_that_sleeps() {
         }
         let id = |message: &Dropped| if let Dropped::Request(id) = message { *id } else { 0 };
         assert_eq!(received.iter().map(id).sum::<u64>(), 3);
+    });
+}
+
+/// An executor that sleeps between polls, so that a lost wake-up is a deadlock.
+fn block_on<F: Future>(future: F) -> F::Output {
+    let sleeper = Arc::new(Sleeper::default());
+    let (mut future, waker) = (pin!(future), Waker::from(sleeper.clone()));
+    sleeper.until(|| match future.as_mut().poll(&mut Context::from_waker(&waker)) {
+        Poll::Ready(output) => Some(output),
+        Poll::Pending => None,
+    })
+}
+
+/// What a driver that sleeps finds in its inbox next.
+fn next_items<C: Send + 'static>(inbox: &Inbox<C>, driver: &Sleeper) -> Vec<Item<C>> {
+    let mut items = Vec::new();
+    driver.until(|| inbox.has_items().then(|| inbox.take(&mut items)));
+    items
+}
+
+const ROOM: Topic = Topic(0);
+
+/// Adds to a queue of one place in its turn, as a channel's handle does.
+async fn enqueue(queue: &Arc<Shared<VecDeque<u32>>>, value: u32) {
+    let mut waiter = Waiter::new(ROOM);
+    poll_fn(|cx| {
+        waiter.poll(queue, cx, |queue, is_first| {
+            (is_first && queue.is_empty()).then(|| queue.push_back(value))
+        })
+    })
+    .await;
+}
+
+#[test]
+fn what_two_threads_queue_reaches_a_driver_that_sleeps() {
+    explore(|| {
+        let (driver, queue) = (Arc::new(Sleeper::default()), Shared::new(VecDeque::new()));
+        let inbox = Inbox::<()>::new(driver.clone().into());
+        let service = inbox.service_waker(7);
+        for value in [1, 2] {
+            let (queue, service) = (queue.clone(), Waker::from(service.clone()));
+            thread::spawn(move || {
+                block_on(enqueue(&queue, value));
+                service.wake();
+            });
+        }
+        let mut sum = 0;
+        while sum < 3 {
+            assert!(matches!(next_items(&inbox, &driver)[..], [Item::Woken(7)]));
+            service.rearm();
+            let mut queue = queue.lock();
+            sum += queue.pop_front().unwrap_or(0);
+            queue.wake_first(ROOM);
+        }
+    });
+}
+
+#[test]
+fn a_waiter_that_is_dropped_passes_its_wake_up_on() {
+    explore(|| {
+        let queue = Shared::new(VecDeque::from([0]));
+        let mut first = Box::pin(enqueue(&queue, 1));
+        assert!(first.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+        let (theirs, drivers) = (queue.clone(), queue.clone());
+        let second = thread::spawn(move || block_on(enqueue(&theirs, 2)));
+        thread::spawn(move || {
+            let mut queue = drivers.lock();
+            queue.pop_front();
+            queue.wake_first(ROOM);
+        });
+        drop(first);
+        second.join().unwrap();
+        assert_eq!(*queue.lock(), [2]);
+    });
+}
+
+#[test]
+fn a_call_is_answered_or_fails_when_the_driver_stops() {
+    explore(|| {
+        let inbox = Inbox::<Reply<u32>>::new(Waker::noop().clone());
+        let theirs = inbox.clone();
+        let caller = thread::spawn(move || {
+            let (reply, replied) = Reply::new();
+            block_on(theirs.call(reply));
+            block_on(replied)
+        });
+        let mut items = Vec::new();
+        inbox.take(&mut items);
+        let answered = items.pop().map(|item| {
+            let Item::Call(reply) = item else { unreachable!() };
+            reply.send(5);
+            5
+        });
+        inbox.close();
+        assert_eq!(caller.join().unwrap(), answered);
     });
 }

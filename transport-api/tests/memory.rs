@@ -206,3 +206,44 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_view_reads_every_range_as_a_copy_does() {
+    let bytes: Vec<u8> = (0..203u32).map(|place| (place * 37) as u8).collect();
+    let memory = SharedMemory::from(bytes.clone());
+    for (start, end) in
+        (0..19).flat_map(|start| [start, 64 + start, 131, 203].map(|end| (start, end)))
+    {
+        let (mut view, wanted) = (memory.view(start..end).unwrap(), &bytes[start..end]);
+        assert!(
+            view == *wanted && view != bytes[start..end.max(start + 1) - 1] || wanted.is_empty()
+        );
+        assert_eq!(view.to_vec(), wanted);
+        assert!(view.words().eq(wanted.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word))));
+        assert_eq!(view.array::<3>(5).ok().as_ref().map(|it| &it[..]), wanted.get(5..8));
+        assert_eq!(bytes::Buf::copy_to_bytes(&mut view, wanted.len()), wanted);
+    }
+    assert!(memory.view(0..204).is_err() && memory.view(1..9).unwrap().slice(0..9).is_err());
+}
+
+#[test]
+fn lists_of_handles_fit_verbs_and_refuse_any_damage() {
+    let of_verbs = |base, size| RemoteHandle::new(u32::MAX.into(), base, size, Access::REMOTE);
+    let (usual, largest) = (of_verbs((1 << 47) - 1, u32::MAX.into()), of_verbs(u64::MAX, u64::MAX));
+    let empty = RemoteHandle::new(0, 0, 0, Access::REMOTE_READ);
+    for handles in [&[usual; 3][..], &[largest; 2], &[empty, usual], &[]] {
+        let bytes = RemoteHandle::encode_list(handles).unwrap();
+        assert!(bytes.len() <= 55);
+        assert_eq!(RemoteHandle::decode_list(&bytes).unwrap(), handles);
+        for place in 0..bytes.len() {
+            let mut changed = bytes.clone();
+            changed[place] ^= 1 << (place % 8);
+            assert!(RemoteHandle::decode_list(&changed).is_err());
+            assert!(RemoteHandle::decode_list(&bytes[..place]).is_err());
+        }
+    }
+    let version_1 =
+        RemoteHandle::encode_list(&[RemoteHandle::new(0x0102, 0, 9, Access::REMOTE_WRITE)]);
+    assert_eq!(version_1.unwrap()[..8], *b"eL\x01\x82\x01\x02\x01\x09");
+    assert!(RemoteHandle::encode_list(&[empty; RemoteHandle::MAX_IN_LIST + 1]).is_err());
+}

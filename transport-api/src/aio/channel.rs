@@ -4,15 +4,17 @@ use std::cell::RefMut;
 use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::rc::Rc;
-use std::task::{Poll, ready};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
-use super::dispatcher::{ChannelSlot, Dispatcher, NO_TOKEN, PendingOp};
+use super::dispatcher::{ChannelSlot, Dispatcher, NO_TOKEN};
+use super::operation::Operation;
 use super::wait_queue::WaitQueue;
 use crate::error::cause;
+use crate::memory::{Payload, Value};
 use crate::{
-    Buffer, Channel, Completion, Counters, Error, ErrorKind, EventKind, Parts, ReceivePool,
-    Refused, RemoteHandle, Step, Transport,
+    Buffer, Channel, Counters, Error, ErrorKind, Parts, Pool, ReceivePool, Refused, RemoteHandle,
+    Step, Transport,
 };
 
 /// An open channel. Several futures of one thread can use it at a time. Dropping it aborts it,
@@ -27,8 +29,8 @@ use crate::{
 #[derive(derive_more::Debug)]
 #[debug("AsyncChannel({:?} to {:?})", self.channel.id(), self.peer())]
 pub struct AsyncChannel<T: Transport> {
-    channel: T::Channel,
-    dispatcher: Rc<Dispatcher<T>>,
+    pub(super) channel: T::Channel,
+    pub(super) dispatcher: Rc<Dispatcher<T>>,
     key: usize,
     /// The futures that wait for room in each queue.
     send_waiters: WaitQueue,
@@ -62,7 +64,8 @@ impl<T: Transport> AsyncChannel<T> {
         Ok(Self { channel, dispatcher: dispatcher.clone(), key, send_waiters, receive_waiters })
     }
 
-    fn slot(&self) -> RefMut<'_, ChannelSlot> {
+    #[inline(always)]
+    pub(super) fn slot(&self) -> RefMut<'_, ChannelSlot> {
         RefMut::map(self.dispatcher.state.borrow_mut(), |state| &mut state.channels[self.key])
     }
 
@@ -134,36 +137,8 @@ impl<T: Transport> AsyncChannel<T> {
         .await
     }
 
-    /// Puts the channel's cause, where it is known, in position of a bare "closed" or "cancelled".
-    fn explain(&self, error: Error) -> Error {
-        match (error.kind(), self.slot().closed) {
-            (ErrorKind::Closed | ErrorKind::Cancelled, Some(Err(cause))) => cause,
-            _ => error,
-        }
-    }
-
-    /// Posts `value` with a op as its token, and waits for the completion.
-    async fn complete<V>(
-        &self,
-        queue: &WaitQueue,
-        value: V,
-        post: impl Fn(V, u64) -> Result<(), Refused<V>>,
-        unwrap: impl Fn(EventKind) -> Option<Completion<V>>,
-    ) -> Result<V, Refused<V>> {
-        let op = PendingOp::new(&self.dispatcher);
-        if let Err(refused) = post_in_turn(queue, value, |value| post(value, op.number())) {
-            self.post_when_room(queue, refused, |value| post(value, op.number())).await?;
-        }
-        let mut op = op.issued();
-        poll_fn(|cx| {
-            let done = unwrap(ready!(op.poll(cx)));
-            let done = done.expect("a transport returns each token with its own operation");
-            Poll::Ready(match done.result {
-                Ok(()) => Ok(done.buffer),
-                Err(error) => Err(Refused::new(done.buffer, self.explain(error))),
-            })
-        })
-        .await
+    pub(super) fn explain(&self, error: Error) -> Error {
+        error.or_cause(self.slot().closed)
     }
 
     /// Sends the buffer's contents as one message, and gives the buffer back when the send has
@@ -173,7 +148,8 @@ impl<T: Transport> AsyncChannel<T> {
     ///
     /// # Errors
     ///
-    /// The error has the buffer.
+    /// The error has the buffer, and [says](Refused::was_posted) whether the message may have
+    /// reached the peer.
     ///
     /// - [`TooLong`](crate::ErrorKind::TooLong) if the message is over
     ///   [`Limits::message_size`](crate::Limits).
@@ -197,16 +173,21 @@ impl<T: Transport> AsyncChannel<T> {
     /// assert_eq!(&buffer[..], b"event 1");
     /// # Ok(()) });
     /// ```
-    pub async fn send(&self, buffer: Buffer) -> Result<Buffer, Refused<Buffer>> {
-        let sent = |kind| if let EventKind::Sent(done) = kind { Some(done) } else { None };
-        let send = |buffer, token| self.channel.send(buffer, token);
-        self.complete(&self.send_waiters, buffer, send, sent).await
+    #[inline(always)]
+    pub fn send(&self, buffer: Buffer) -> impl Future<Output = Result<Buffer, Refused<Buffer>>> {
+        Operation::new(
+            self,
+            &self.send_waiters,
+            buffer,
+            #[inline(always)]
+            |channel: &T::Channel, buffer, token| channel.send(buffer, token),
+        )
     }
 
-    /// Like [`send`](Self::send), for several pieces of memory as one message.
+    /// Like [`send`](Self::send), also in its cancel safety, for several pieces of memory as one
+    /// message.
     pub async fn send_parts(&self, parts: Parts) -> Result<Parts, Refused<Parts>> {
-        let send = |parts, token| self.channel.send_parts(parts, token);
-        self.complete(&self.send_waiters, parts, send, with_parts).await
+        Operation::new(self, &self.send_waiters, parts, T::Channel::send_parts).await
     }
 
     /// Sends one message, and returns as soon as it is accepted, which keeps many in flight. The
@@ -244,7 +225,8 @@ impl<T: Transport> AsyncChannel<T> {
         Ok(())
     }
 
-    /// Like [`feed`](Self::feed), for several pieces of memory as one message.
+    /// Like [`feed`](Self::feed), also in its cancel safety, for several pieces of memory as one
+    /// message.
     pub async fn feed_parts(&self, parts: Parts) -> Result<(), Refused<Parts>> {
         let send = |parts| self.channel.send_parts(parts, NO_TOKEN);
         if let Err(refused) = post_in_turn(&self.send_waiters, parts, send) {
@@ -292,6 +274,12 @@ impl<T: Transport> AsyncChannel<T> {
         self.channel.receive(buffer, NO_TOKEN)
     }
 
+    /// Like [`post_receive`](Self::post_receive), for pieces of memory that one message fills in
+    /// order. [`next_parts`](Self::next_parts) returns them.
+    pub fn post_receive_parts(&self, parts: Parts) -> Result<(), Refused<Parts>> {
+        self.channel.receive_parts(parts, NO_TOKEN)
+    }
+
     /// Keeps receives posted from `pool`. Messages that nobody takes from
     /// [`receive`](Self::receive) keep their buffers, so read every channel that shares a pool.
     pub fn receive_from(&self, pool: &ReceivePool) -> Result<(), Error> {
@@ -309,6 +297,9 @@ impl<T: Transport> AsyncChannel<T> {
     /// - [`Truncated`](crate::ErrorKind::Truncated) if a message was longer than its buffer.
     /// - [`Closed`](crate::ErrorKind::Closed) or [`Aborted`](crate::ErrorKind::Aborted) if this side
     ///   ended it.
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the next message is in parts; it then
+    /// stays for [`next_parts`](Self::next_parts).
     ///
     /// # Cancel safety
     ///
@@ -330,24 +321,100 @@ impl<T: Transport> AsyncChannel<T> {
     /// assert_eq!(peer.receive().await.unwrap_err().kind(), evfab::ErrorKind::PeerClosed);
     /// # Ok(()) });
     /// ```
-    pub async fn receive(&self) -> Result<Buffer, Error> {
-        poll_fn(|cx| {
-            let mut slot = self.slot();
-            match (slot.messages.values.pop_front(), &slot.closed) {
-                (Some(message), _) => Poll::Ready(Ok(message)),
-                (None, Some(cause)) => Poll::Ready(Err(self.ended(*cause, Step::Receive))),
-                (None, None) => slot.messages.waiters.add(cx),
+    #[inline(always)]
+    pub fn receive(&self) -> impl Future<Output = Result<Buffer, Error>> {
+        poll_fn(
+            #[inline(always)]
+            |cx| self.poll_receive(cx),
+        )
+    }
+
+    #[inline(always)]
+    pub(super) fn poll_receive(&self, cx: &Context<'_>) -> Poll<Result<Buffer, Error>> {
+        let mut slot = self.slot();
+        if let Some(message) = slot.first_message.take() {
+            return Poll::Ready(Ok(message));
+        }
+        if slot.messages.values.is_empty() && slot.closed.is_none() {
+            return slot.messages.waiters.add(cx);
+        }
+        drop(slot);
+        self.poll_next_message(cx)
+    }
+
+    #[inline(never)]
+    fn poll_next_message<V: Payload>(&self, cx: &Context<'_>) -> Poll<Result<V, Error>> {
+        let mut slot = self.slot();
+        let first = slot.first_message.take().map(Value::Buffer);
+        let next = first.or_else(|| slot.messages.values.pop_front_if(|next| next.suits::<V>()));
+        Poll::Ready(match (next.and_then(V::from_value), slot.closed) {
+            (Some(message), _) => Ok(message),
+            _ if !slot.messages.values.is_empty() => {
+                Err(cause::MESSAGE_IN_PARTS.at(Step::Receive).with_peer(self.peer()))
             }
+            (None, Some(cause)) => Err(self.ended(cause, Step::Receive)),
+            (None, None) => return slot.messages.waiters.add(cx),
         })
-        .await
+    }
+
+    /// Like [`receive`](Self::receive), also in its cancel safety, for a message in a buffer or in
+    /// parts from [`post_receive_parts`](Self::post_receive_parts).
+    pub async fn next_parts(&self) -> Result<Parts, Error> {
+        poll_fn(|cx| self.poll_next_message(cx)).await
     }
 
     /// Receives one message into these parts, behind the receives that are posted already.
     ///
-    /// Not cancel safe: once posted, the parts take a message, which is then dropped.
+    /// Not cancel safe: once posted, the parts take a message, which is then dropped. Where the
+    /// future may be dropped, use [`post_receive_parts`](Self::post_receive_parts) instead.
     pub async fn receive_parts(&self, parts: Parts) -> Result<Parts, Refused<Parts>> {
-        let receive = |parts, token| self.channel.receive_parts(parts, token);
-        self.complete(&self.receive_waiters, parts, receive, with_parts).await
+        Operation::new(self, &self.receive_waiters, parts, T::Channel::receive_parts).await
+    }
+
+    /// Gives the peer the handles of `regions`, and returns those that the peer gives. Both sides
+    /// call it as the first thing on a new channel; either may give none. It takes two buffers of
+    /// `pool`, which need at most 7 bytes and 26 for each handle.
+    ///
+    /// Unlike connect data, this carries any number of handles up to
+    /// [`RemoteHandle::MAX_IN_LIST`], and each has the key for this channel's adapter.
+    ///
+    /// # Errors
+    ///
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if a region has no remote right.
+    /// - [`RemoteAccess`](crate::ErrorKind::RemoteAccess) if the peer's first message is no list.
+    /// - [`TooLong`](crate::ErrorKind::TooLong) or [`Exhausted`](crate::ErrorKind::Exhausted) if the
+    ///   pool's buffers are too small, or not free.
+    /// - The cause of the channel's end.
+    ///
+    /// # Cancel safety
+    ///
+    /// None: if the future is dropped, drop the channel too.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # use evfab::prelude::*;
+    /// # evfab_test_support::examples::connected(async |net, channel, peer, pool| {
+    /// use evfab::{Access, SharedMemory};
+    ///
+    /// let ring = net.transport().register_shared(&SharedMemory::allocate(4096)?, Access::REMOTE)?;
+    /// let head = net.transport().register_shared(&SharedMemory::allocate(8)?, Access::REMOTE)?;
+    /// let regions = [&ring, &head];
+    /// let both = (channel.exchange_handles(&regions, &pool), peer.exchange_handles(&[], &pool));
+    /// let (_, handles) = evfab::aio::try_join(both.0, both.1).await?;
+    /// assert_eq!((handles[0].size(), handles[1].size()), (4096, 8));
+    /// # Ok(()) });
+    /// ```
+    pub async fn exchange_handles(
+        &self,
+        regions: &[&T::Region],
+        pool: &Pool,
+    ) -> Result<Vec<RemoteHandle>, Error> {
+        let own: Result<Vec<_>, _> = regions.iter().map(|it| self.handle_for_peer(*it)).collect();
+        let (outgoing, incoming) = RemoteHandle::buffers_to_exchange(&own?, pool)?;
+        self.post_receive(incoming).map_err(|refused| self.explain(refused.error))?;
+        self.send(outgoing).await?;
+        RemoteHandle::decode_list(&self.receive().await?)
     }
 
     /// Writes to the peer's memory, and ends when the data is there. See [`Channel::write`].
@@ -360,8 +427,10 @@ impl<T: Transport> AsyncChannel<T> {
         offset: u64,
         notification: Option<u32>,
     ) -> Result<Parts, Refused<Parts>> {
-        let write = |parts, token| self.channel.write(parts, target, offset, notification, token);
-        self.complete(&self.send_waiters, parts, write, with_parts).await
+        let write = |channel: &T::Channel, parts, token| {
+            channel.write(parts, target, offset, notification, token)
+        };
+        Operation::new(self, &self.send_waiters, parts, write).await
     }
 
     /// Reads from the peer's memory. See [`Channel::read`].
@@ -373,8 +442,8 @@ impl<T: Transport> AsyncChannel<T> {
         source: &RemoteHandle,
         offset: u64,
     ) -> Result<Parts, Refused<Parts>> {
-        let read = |parts, token| self.channel.read(parts, source, offset, token);
-        self.complete(&self.send_waiters, parts, read, with_parts).await
+        let read = |channel: &T::Channel, parts, token| channel.read(parts, source, offset, token);
+        Operation::new(self, &self.send_waiters, parts, read).await
     }
 
     /// Delivers every message that was accepted, and then closes. A future that still waits for room
@@ -419,16 +488,6 @@ impl<T: Transport> AsyncChannel<T> {
     }
 }
 
-fn with_parts(kind: EventKind) -> Option<Completion<Parts>> {
-    match kind {
-        EventKind::SentParts(done)
-        | EventKind::ReceivedParts(done)
-        | EventKind::Written(done)
-        | EventKind::Read(done) => Some(done),
-        _ => None,
-    }
-}
-
 impl<T: Transport> Drop for AsyncChannel<T> {
     fn drop(&mut self) {
         let channels = &mut self.dispatcher.state.borrow_mut().channels;
@@ -437,6 +496,7 @@ impl<T: Transport> Drop for AsyncChannel<T> {
         } else {
             channels[self.key].orphaned = true;
             channels[self.key].messages.values.clear();
+            channels[self.key].first_message = None;
         }
     }
 }

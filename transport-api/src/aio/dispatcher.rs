@@ -1,44 +1,48 @@
 //! Sorts a transport's events into the slots that futures wait on.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, RefCell, RefMut};
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::task::{Context, Poll, Waker};
-use std::time::Duration;
 
 use slab::Slab;
 
-use crate::{Buffer, Completion, Error, Event, EventKind, HandleId, Request, Time, Transport};
+use super::Spin;
+use super::op_slots::OpSlots;
+use crate::memory::Value;
+use crate::{Buffer, Completion, Error, Event, EventKind, HandleId, Request, Transport};
 
 /// The token of an operation that no future waits for.
 pub(super) const NO_TOKEN: u64 = 0;
-/// The upper half of every operation's number, so that a user's own context is not taken for one.
-const TOKEN_MARK: u64 = 0xe7fa_b71c << 32;
 
-fn op_key(number: u64) -> usize {
-    (number ^ TOKEN_MARK) as usize
+/// The tasks that wait for one thing. Usually that is one.
+#[derive(Default)]
+pub(super) struct Waiters {
+    first: Option<Waker>,
+    /// Empty unless there is a first.
+    rest: Vec<Waker>,
 }
 
-/// The tasks that wait for one thing.
-#[derive(Default)]
-pub(super) struct Waiters(Vec<Waker>);
-
 impl Waiters {
-    #[inline]
+    #[inline(always)]
     pub(super) fn add<R>(&mut self, cx: &Context<'_>) -> Poll<R> {
-        if !self.0.iter().any(|waker| waker.will_wake(cx.waker())) {
-            self.0.push(cx.waker().clone());
+        match self.first {
+            None => self.first = Some(cx.waker().clone()),
+            Some(_) => self.add_another(cx.waker()),
         }
         Poll::Pending
     }
 
-    #[inline]
-    fn move_to(&mut self, woken: &mut Vec<Waker>) {
-        match self.0.len() {
-            0 => {}
-            1 => woken.extend(self.0.pop()),
-            _ => woken.append(&mut self.0),
+    #[inline(never)]
+    fn add_another(&mut self, waker: &Waker) {
+        if !self.first.iter().chain(&self.rest).any(|other| other.will_wake(waker)) {
+            self.rest.push(waker.clone());
         }
+    }
+
+    fn move_to(&mut self, woken: &mut Vec<Waker>) {
+        woken.extend(self.first.take());
+        woken.append(&mut self.rest);
     }
 }
 
@@ -72,7 +76,9 @@ pub(super) struct ChannelSlot {
     pub(super) connected: bool,
     pub(super) closed: Option<Result<(), Error>>,
     pub(super) orphaned: bool,
-    pub(super) messages: Inbox<Buffer>,
+    /// A message that came while no other was waiting, which is cheaper to keep like this.
+    pub(super) first_message: Option<Buffer>,
+    pub(super) messages: Inbox<Value>,
     /// Sends of `feed` that have not completed.
     pub(super) fed: usize,
     pub(super) feed_failure: Option<Error>,
@@ -96,70 +102,101 @@ pub(super) struct AcceptorSlot {
     pub(super) failure: Option<Error>,
 }
 
-enum OpSlot {
-    Waiting(Option<Waker>),
-    /// A successful `Sent`, which is cheaper to move like this.
-    Sent(Buffer),
-    Ready(EventKind),
-    /// Its future is gone, so the event will be dropped.
-    Abandoned,
-}
-
 #[derive(Default)]
 pub(super) struct State {
     pub(super) channels: Slab<ChannelSlot>,
     pub(super) acceptors: Slab<AcceptorSlot>,
     pub(super) notifications: Inbox<u32>,
-    ops: Slab<OpSlot>,
+    pub(super) ops: OpSlots,
 }
 
 pub(super) struct Dispatcher<T> {
     pub(super) transport: T,
     pub(super) state: RefCell<State>,
-    pub(super) spin: Cell<Duration>,
-    /// When the present run of empty polls began.
-    pub(super) idle_since: Cell<Option<Time>>,
+    pub(super) spin: Spin,
     events: RefCell<Vec<Event>>,
     woken: Cell<Vec<Waker>>,
 }
 
 impl<T: Transport> Dispatcher<T> {
     pub(super) fn new(transport: T) -> Self {
-        let (state, spin, idle_since, events, woken) = Default::default();
-        Self { transport, state, spin, idle_since, events, woken }
+        let (state, spin, events, woken) = Default::default();
+        Self { transport, state, spin, events, woken }
     }
 
     /// Polls once and wakes whom it concerns. Returns whether there were events.
-    #[inline]
+    #[inline(always)]
     pub(super) fn poll_transport(&self) -> bool {
         let mut events = self.events.borrow_mut();
         if self.transport.poll(&mut events) == 0 {
             return false;
         }
-        let (mut woken, mut state) = (self.woken.take(), self.state.borrow_mut());
-        // Popping is cheaper than draining.
-        if events.len() > 1 {
-            std::hint::cold_path();
-            events.reverse();
+        self.spin.restart();
+        let lone = self.state.borrow_mut().dispatch_lone(&mut events);
+        match lone {
+            Some(waker) => {
+                drop(events);
+                waker.into_iter().for_each(Waker::wake);
+            }
+            None => self.dispatch_all(events),
         }
-        while let Some(event) = events.pop() {
-            state.dispatch(event, &mut woken);
-        }
-        drop((events, state));
-        if woken.len() > 1 {
-            std::hint::cold_path();
-            woken.reverse();
-        }
-        while let Some(waker) = woken.pop() {
-            waker.wake();
-        }
-        self.woken.set(woken);
-        self.idle_since.set(None);
         true
+    }
+
+    #[inline(never)]
+    fn dispatch_all(&self, mut events: RefMut<'_, Vec<Event>>) {
+        let (mut woken, mut state) = (self.woken.take(), self.state.borrow_mut());
+        events.drain(..).for_each(|event| state.dispatch(event, &mut woken));
+        drop((events, state));
+        woken.drain(..).for_each(Waker::wake);
+        self.woken.set(woken);
+    }
+}
+
+impl<T> Dispatcher<T> {
+    /// Gives up a token's slot, which stays if its event is still `expected`.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn abandon(&self, token: u64, expected: bool) {
+        let _held = self.state.borrow_mut().ops.abandon(token, expected);
     }
 }
 
 impl State {
+    /// The short way for one message that went well, and at most one task. It returns that task,
+    /// and leaves anything else in the list.
+    #[inline(always)]
+    fn dispatch_lone(&mut self, events: &mut Vec<Event>) -> Option<Option<Waker>> {
+        /// The event has been matched by reference, so that only the buffer moves.
+        #[inline(always)]
+        fn take_buffer(events: &mut Vec<Event>) -> Buffer {
+            match events.pop() {
+                Some(Event { kind: EventKind::Sent(done) | EventKind::Received(done), .. }) => {
+                    done.buffer
+                }
+                _ => unreachable!(),
+            }
+        }
+        let [Event { context, kind, .. }] = &events[..] else { return None };
+        match *kind {
+            EventKind::Sent(Completion { token: token @ 1.., result: Ok(()), .. }) => {
+                Some(self.ops.put_sent(token, take_buffer(events)))
+            }
+            EventKind::Received(Completion { token: NO_TOKEN, result: Ok(()), .. }) => {
+                let slot = self.channels.get_mut(*context as usize)?;
+                let Inbox { values, waiters } = &mut slot.messages;
+                let is_alone = slot.first_message.is_none() && values.is_empty();
+                if slot.orphaned || !waiters.rest.is_empty() || !is_alone {
+                    return None;
+                }
+                // It holds nothing.
+                std::mem::forget(slot.first_message.replace(take_buffer(events)));
+                Some(waiters.first.take())
+            }
+            _ => None,
+        }
+    }
+
     /// Has short ways for messages that went well.
     #[inline(always)]
     fn dispatch(&mut self, event: Event, woken: &mut Vec<Waker>) {
@@ -168,7 +205,7 @@ impl State {
             EventKind::Received(Completion { buffer, token: NO_TOKEN, result: Ok(()) }) => {
                 let slot = self.channels.get_mut(context as usize);
                 if let Some(slot) = slot.filter(|slot| !slot.orphaned) {
-                    slot.messages.push(buffer, woken);
+                    slot.messages.push(Value::Buffer(buffer), woken);
                 }
             }
             EventKind::Sent(Completion { token: NO_TOKEN, result: Ok(()), .. }) => {
@@ -177,7 +214,7 @@ impl State {
                 }
             }
             EventKind::Sent(Completion { buffer, token, result: Ok(()) }) => {
-                self.complete(op_key(token), OpSlot::Sent(buffer), woken);
+                woken.extend(self.ops.put_sent(token, buffer));
             }
             kind => self.dispatch_rest(Event::new(source, context, kind), woken),
         }
@@ -195,7 +232,7 @@ impl State {
             _ => NO_TOKEN,
         };
         if op != NO_TOKEN {
-            return self.complete(op_key(op), OpSlot::Ready(event.kind), woken);
+            return woken.extend(self.ops.put(op, event.kind));
         }
         let key = event.context as usize;
         let acceptor = self.acceptors.get_mut(key).filter(|slot| slot.id == event.source);
@@ -215,7 +252,12 @@ impl State {
     fn update_channel(&mut self, key: usize, kind: EventKind, woken: &mut Vec<Waker>) {
         let Some(slot) = self.channels.get_mut(key) else { return };
         let fed = match kind {
-            EventKind::Received(_failed) => return,
+            EventKind::ReceivedParts(Completion { buffer, result: Ok(()), .. })
+                if !slot.orphaned =>
+            {
+                return slot.messages.push(Value::Parts(buffer), woken);
+            }
+            EventKind::Received(_) | EventKind::ReceivedParts(_) => return,
             EventKind::Sent(done) => done.result,
             EventKind::SentParts(done) => done.result,
             EventKind::Closed(_) if slot.orphaned => return drop(self.channels.remove(key)),
@@ -231,99 +273,34 @@ impl State {
         slot.feed_failure = slot.feed_failure.or(fed.err());
         slot.count_fed(woken);
     }
-
-    #[inline(always)]
-    fn complete(&mut self, key: usize, outcome: OpSlot, woken: &mut Vec<Waker>) {
-        let Some(slot) = self.ops.get_mut(key) else { return };
-        match slot {
-            OpSlot::Waiting(waker) => {
-                woken.extend(waker.take());
-                // It holds nothing now.
-                std::mem::forget(std::mem::replace(slot, outcome));
-            }
-            OpSlot::Abandoned => drop(self.ops.remove(key)),
-            OpSlot::Sent(_) | OpSlot::Ready(_) => {}
-        }
-    }
-
-    /// Reserves a slot for one event, and returns the token that leads to it.
-    #[inline]
-    pub(super) fn new_op(&mut self) -> u64 {
-        self.ops.insert(OpSlot::Waiting(None)) as u64 | TOKEN_MARK
-    }
-
-    /// Takes the event, which frees the slot.
-    #[inline(always)]
-    pub(super) fn poll_op(&mut self, number: u64, cx: &Context<'_>) -> Poll<EventKind> {
-        let key = op_key(number);
-        if let OpSlot::Waiting(waker) = &mut self.ops[key] {
-            match waker {
-                Some(waker) => waker.clone_from(cx.waker()),
-                None => *waker = Some(cx.waker().clone()),
-            }
-            return Poll::Pending;
-        }
-        match self.ops.remove(key) {
-            OpSlot::Sent(buffer) => {
-                Poll::Ready(EventKind::Sent(Completion::new(buffer, number, Ok(()))))
-            }
-            OpSlot::Ready(kind) => Poll::Ready(kind),
-            _ => unreachable!("an abandoned op has no future to poll it"),
-        }
-    }
-
-    /// Gives up a slot. If its event is still `expected`, the slot stays until that comes.
-    pub(super) fn abandon_op(&mut self, number: u64, expected: bool) {
-        let key = op_key(number);
-        match self.ops[key] {
-            OpSlot::Waiting(_) if expected => self.ops[key] = OpSlot::Abandoned,
-            _ => drop(self.ops.remove(key)),
-        }
-    }
 }
 
-/// A future's claim on the one event that will carry its number.
+/// A future's claim on the one event that will carry its token.
 pub(super) struct PendingOp<'a, T> {
     dispatcher: &'a Dispatcher<T>,
-    number: u64,
-    issued: bool,
+    token: u64,
 }
 
 impl<'a, T> PendingOp<'a, T> {
     pub(super) fn new(dispatcher: &'a Dispatcher<T>) -> Self {
-        Self { dispatcher, number: dispatcher.state.borrow_mut().new_op(), issued: false }
+        Self { dispatcher, token: dispatcher.state.borrow_mut().ops.add(None) }
     }
 
-    pub(super) fn number(&self) -> u64 {
-        self.number
-    }
-
-    /// The transport has accepted the number, so the event will come.
-    pub(super) fn issued(mut self) -> Self {
-        self.issued = true;
-        self
-    }
-
-    /// Must not be called again once it is ready.
-    #[inline(always)]
-    pub(super) fn poll(&mut self, cx: &Context<'_>) -> Poll<EventKind> {
-        let polled = self.dispatcher.state.borrow_mut().poll_op(self.number, cx);
-        if polled.is_ready() {
-            self.number = NO_TOKEN;
-        }
-        polled
+    pub(super) fn token(&self) -> u64 {
+        self.token
     }
 
     pub(super) async fn event(mut self) -> EventKind {
-        poll_fn(|cx| self.poll(cx)).await
+        let kind = poll_fn(|cx| self.dispatcher.state.borrow_mut().ops.poll(self.token, cx)).await;
+        self.token = NO_TOKEN;
+        kind
     }
 }
 
 impl<T> Drop for PendingOp<'_, T> {
-    #[inline]
     fn drop(&mut self) {
-        if self.number != NO_TOKEN {
-            self.dispatcher.state.borrow_mut().abandon_op(self.number, self.issued);
+        if self.token != NO_TOKEN {
+            self.dispatcher.abandon(self.token, true);
         }
     }
 }

@@ -1,15 +1,57 @@
 //! The loops that poll the transport on behalf of the futures.
 
+use std::cell::Cell;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use super::AsyncTransport;
-use crate::Transport;
+use crate::{Time, Transport};
 
 /// Rounds that one poll of a driver makes before it lets other tasks run.
-const ROUNDS: usize = 32;
+pub(crate) const ROUNDS: usize = 32;
+
+/// How long a loop polls on before it sleeps.
+#[derive(Default)]
+pub(crate) struct Spin {
+    duration: Cell<Duration>,
+    /// When the present run of empty polls began.
+    idle_since: Cell<Option<Time>>,
+}
+
+impl Spin {
+    pub(crate) fn set(&self, duration: Duration) {
+        self.duration.set(duration);
+    }
+
+    /// Follows a poll that found work.
+    #[inline]
+    pub(crate) fn restart(&self) {
+        self.idle_since.set(None);
+    }
+
+    /// Follows an empty poll, and says whether to poll again.
+    pub(crate) fn goes_on(&self, transport: &impl Transport) -> bool {
+        let duration = self.duration.get();
+        if duration.is_zero() || duration == Duration::MAX {
+            return !duration.is_zero();
+        }
+        let now = transport.now();
+        let since = self.idle_since.get().unwrap_or(now);
+        self.idle_since.set(Some(since));
+        now - since < duration
+    }
+}
+
+/// Sleeps in a task that only its executor polls.
+pub(crate) fn poll_wait(transport: &impl Transport, cx: &mut Context<'_>) -> Poll<()> {
+    let polled = transport.poll_wait(cx);
+    if polled.is_pending() {
+        transport.check_executor(cx.waker());
+    }
+    polled
+}
 
 impl<T: Transport> AsyncTransport<T> {
     /// Runs `future` on this thread, with no executor, and sleeps in the transport when there is
@@ -54,15 +96,7 @@ impl<T: Transport> AsyncTransport<T> {
     /// If the transport is simulated and the executor does not run its simulation. Use the
     /// simulation's `block_on` or `spawn`, or [`block_on`](Self::block_on).
     pub async fn drive<F: Future>(&self, future: F) -> F::Output {
-        let transport = &self.dispatcher.transport;
-        self.drive_with(future, |cx| {
-            let polled = transport.poll_wait(cx);
-            if polled.is_pending() {
-                transport.check_executor(cx.waker());
-            }
-            polled
-        })
-        .await
+        self.drive_with(future, |cx| poll_wait(&self.dispatcher.transport, cx)).await
     }
 
     pub(super) async fn drive_with<F: Future>(
@@ -90,13 +124,6 @@ impl<T: Transport> AsyncTransport<T> {
     }
 
     fn is_spinning(&self) -> bool {
-        let spin = self.dispatcher.spin.get();
-        if spin.is_zero() || spin == Duration::MAX {
-            return !spin.is_zero();
-        }
-        let now = self.dispatcher.transport.now();
-        let since = self.dispatcher.idle_since.get().unwrap_or(now);
-        self.dispatcher.idle_since.set(Some(since));
-        now - since < spin
+        self.dispatcher.spin.goes_on(&self.dispatcher.transport)
     }
 }

@@ -5,13 +5,19 @@
 //! runs; they may belong to other tasks of the same thread. None of them allocates for a message.
 //! Buffers in flight stay in the transport, so dropping or forgetting a future is always safe.
 //!
+//! These futures stay on one thread. For `tokio::spawn` and other threads, see
+//! [`handle`](crate::handle).
+//!
 //! The traits in [`boxed`] are simpler to store and to mock, at one allocation for each call.
 
 mod acceptor;
+mod adapters;
 pub mod boxed;
 mod channel;
 mod dispatcher;
 mod driver;
+mod op_slots;
+mod operation;
 mod sleep;
 #[cfg(feature = "tokio")]
 #[allow(unsafe_code)]
@@ -26,8 +32,12 @@ use std::task::Poll;
 use std::time::Duration;
 
 pub use acceptor::AsyncAcceptor;
+pub(crate) use adapters::CLOSE_TIMEOUT;
 pub use channel::AsyncChannel;
+pub(crate) use driver::{ROUNDS, Spin, poll_wait};
 pub use sleep::{Elapsed, Sleep};
+#[cfg(feature = "tokio")]
+pub(crate) use tokio_reactor::Reactor;
 
 use self::dispatcher::{Dispatcher, PendingOp};
 use crate::{
@@ -107,15 +117,10 @@ impl<T: Transport> AsyncTransport<T> {
         let opening = AsyncChannel::open(&self.dispatcher, |context| {
             self.dispatcher.transport.connect(address, &options.clone().context(context))
         });
-        let named = |error: crate::Error, data| {
-            let error =
-                address.host_name().map_or(error.into(), |_| error.explain(address.to_string()));
-            ConnectError { error, data }
-        };
-        let channel = opening.map_err(|error| named(error, Vec::new()))?;
+        let channel = opening.map_err(|error| ConnectError::to(address, error, Vec::new()))?;
         match channel.connected().await {
             Ok(()) => Ok(channel),
-            Err(error) => Err(named(error, channel.peer_data())),
+            Err(error) => Err(ConnectError::to(address, error, channel.peer_data())),
         }
     }
 
@@ -196,8 +201,8 @@ impl<T: Transport> AsyncTransport<T> {
     /// Cancel safety: once polled, the deregistration goes on without the future.
     pub async fn deregister(&self, mut region: T::Region) -> Option<Memory> {
         let op = PendingOp::new(&self.dispatcher);
-        region.deregister(op.number());
-        match op.issued().event().await {
+        region.deregister(op.token());
+        match op.event().await {
             EventKind::Deregistered(memory) => memory,
             _ => None,
         }
@@ -252,6 +257,12 @@ impl ConnectError {
     /// For mocks.
     pub fn new(error: impl Into<SetupError>, data: Vec<u8>) -> Self {
         Self { error: error.into(), data }
+    }
+
+    /// Names the host, where the error has only its IP address.
+    pub(crate) fn to(address: &Address, error: crate::Error, data: Vec<u8>) -> Self {
+        let named = address.host_name().map(|_| error.explain(address.to_string()));
+        Self { error: named.unwrap_or_else(|| error.into()), data }
     }
 }
 

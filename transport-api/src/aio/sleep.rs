@@ -35,12 +35,12 @@ impl<T: Transport> Future for Sleep<T> {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         if matches!(self.stage, Stage::Unset) {
-            let op = self.dispatcher.state.borrow_mut().new_op();
+            let op = self.dispatcher.state.borrow_mut().ops.add(None);
             self.stage =
                 Stage::Running { timer: self.dispatcher.transport.set_timer(self.due, op), op };
         }
         if let Stage::Running { op, .. } = self.stage {
-            ready!(self.dispatcher.state.borrow_mut().poll_op(op, cx));
+            ready!(self.dispatcher.state.borrow_mut().ops.poll(op, cx));
             self.stage = Stage::Over;
         }
         Poll::Ready(())
@@ -51,7 +51,7 @@ impl<T: Transport> Drop for Sleep<T> {
     fn drop(&mut self) {
         if let Stage::Running { timer, op } = self.stage {
             let fired = !self.dispatcher.transport.cancel_timer(timer);
-            self.dispatcher.state.borrow_mut().abandon_op(op, fired);
+            self.dispatcher.abandon(op, fired);
         }
     }
 }

@@ -8,9 +8,9 @@ use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use super::Core;
 use super::posting::Transfer;
 use super::state::timers::Purpose;
+use super::{Core, Properties};
 use crate::error::cause;
 use crate::provider::{Provider, Quirks, SendMode, Sleeper};
 use crate::{
@@ -178,6 +178,10 @@ impl<P: Provider> Transport for Engine<P> {
 
     fn counters(&self) -> TransportCounters {
         self.core.borrow_mut().counters()
+    }
+
+    fn checks(&self) -> Option<Properties> {
+        Some(self.core.borrow().properties.clone())
     }
 }
 

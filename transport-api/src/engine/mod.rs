@@ -31,7 +31,7 @@ use self::state::listeners::Listeners;
 use self::state::local_addresses::LocalAddresses;
 use self::state::mailbox::{Dropped, Mailbox};
 use self::state::poll_schedule::PollSchedule;
-use self::state::properties::Properties;
+pub(crate) use self::state::properties::Properties;
 use self::state::receive_pools::ReceivePools;
 use self::state::regions::Regions;
 use self::state::timers::Timers;

@@ -242,7 +242,7 @@ impl<P: Provider> Core<P> {
                         && self.properties.may_send(next)
                 });
             let mode = if next_fits { SendMode::More } else { SendMode::Alone };
-            if let Err(Refused { value, error }) = self.send(index, buffer, token, mode) {
+            if let Err(Refused { value, error, .. }) = self.send(index, buffer, token, mode) {
                 batch.push_front((value, token));
                 return Err(error);
             }

@@ -73,6 +73,26 @@ causes! {
         "Use the port from the acceptor's local_addr";
     INVALID: lasting InvalidInput, "an argument is not valid", "";
 
+    // Futures, and handles for other threads.
+    DRIVER_ENDED: lasting Closed, "the transport has stopped: it was shut down, or its driver was dropped",
+        "";
+    DRIVER_PANICKED: lasting Closed, "the transport has stopped, as its thread or task panicked",
+        "The panic's own message has the cause";
+    CANNOT_PIN: lasting InvalidInput, "this process may not run on that CPU",
+        "`taskset -cp PID` lists those that it may use";
+    NO_THREAD: passing Exhausted, "the system refused another thread", "Raise the limit with `ulimit -u`";
+    ELAPSED: passing TimedOut, "the time ran out", "";
+    SENDS_FULL: passing QueueFull, "the queue is full", "Use feed, which waits for room";
+    RECEIVES_FULL: passing QueueFull, "the channel has its limit of posted receives",
+        "Post more when messages have come, or raise TransportOptions::receive_depth";
+    MESSAGE_IN_PARTS: lasting InvalidInput, "the next message is in parts", "Take it with next_parts";
+    NOTIFICATIONS_LOST: passing Exhausted, "{0} notifications were lost, as {1} were waiting",
+        "Take them sooner";
+    REGION_STAYS: lasting Unsupported, "this backend's regions cannot leave their thread", "";
+    CHANNEL_IN_USE: lasting InvalidInput, "the channel has been used, so it cannot become a link",
+        "Post nothing on it before";
+    HANDED_OVER: lasting Closed, "the channel has become a link", "Use the link";
+
     // Memory.
     EMPTY_MEMORY: lasting InvalidInput, "the size is zero", "";
     NO_MEMORY: lasting Exhausted, "the system refused the allocation", "";
@@ -119,6 +139,7 @@ causes! {
     DAMAGED_HANDLE: lasting RemoteAccess, "the bytes are no remote handle, or were damaged", "";
     NEWER_HANDLE: lasting Unsupported, "the remote handle has format version {0}, not {1}",
         "Run the same evfab release on both ends";
+    TOO_MANY_HANDLES: lasting TooLong, "{0} remote handles are over the limit of {1}", "";
     REMOTE_RANGE: lasting RemoteAccess, "the range is not inside the {0} bytes of the remote region",
         "";
     REMOTE_RIGHT: lasting RemoteAccess, "the remote region does not grant this right", "";

@@ -88,6 +88,8 @@ pub enum Step {
     Read,
     /// Closing gracefully.
     Close,
+    /// Waiting for a time, or for a transport on another thread.
+    Wait,
 }
 
 impl Step {
@@ -110,6 +112,7 @@ impl Step {
             Self::Write => ("cannot write", "to"),
             Self::Read => ("cannot read", "from"),
             Self::Close => ("cannot confirm delivery", "to"),
+            Self::Wait => ("the wait has ended", "for"),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Errors that name the peer, the cause and the remedy, and keep the provider's raw numbers.
 
 pub(crate) mod cause;
+mod io;
 mod kind;
 mod raw;
 
@@ -65,6 +66,14 @@ impl Error {
         Self { sizes: [first, second].map(|size| size.try_into().unwrap_or(u32::MAX)), ..self }
     }
 
+    /// Puts a channel's cause, where it is known, in the place of a bare "closed" or "cancelled".
+    pub(crate) fn or_cause(self, end: Option<Result<(), Self>>) -> Self {
+        match (self.kind(), end) {
+            (ErrorKind::Closed | ErrorKind::Cancelled, Some(Err(cause))) => cause,
+            _ => self,
+        }
+    }
+
     pub(crate) fn with_step(self, step: Step) -> Self {
         Self { step, ..self }
     }
@@ -95,6 +104,11 @@ impl Error {
     pub fn raw(&self) -> Option<RawError> {
         let raw = RawError { call: self.call, err: self.err, prov_errno: self.prov_errno };
         (raw != RawError::new(0, 0)).then_some(raw)
+    }
+
+    /// What to do about it, as the message also says; empty if evfab has no advice.
+    pub fn remedy(&self) -> &'static str {
+        self.cause.remedy
     }
 
     fn describe(&self, detail: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -167,19 +181,36 @@ impl fmt::Debug for SetupError {
 
 impl std::error::Error for SetupError {}
 
-/// A call that was turned down, with the value that it was given. `?` keeps just the error.
+/// A call that was turned down or has failed, with the value that it was given. `?` keeps just the error.
 #[non_exhaustive]
 pub struct Refused<T, E = Error> {
     /// The buffer, parts, request or memory, untouched.
     pub value: T,
     /// Why it was turned down.
     pub error: E,
+    was_posted: bool,
 }
 
 impl<T, E> Refused<T, E> {
     /// For backends and mocks.
     pub fn new(value: T, error: E) -> Self {
-        Self { value, error }
+        Self { value, error, was_posted: false }
+    }
+
+    /// Whether the operation may have reached the peer, in whole or in part. If not, it had no
+    /// effect, and you can repeat it elsewhere without doubling anything.
+    ///
+    /// Only a future that waits for a completion gives an error for which this is true.
+    pub fn was_posted(&self) -> bool {
+        self.was_posted
+    }
+
+    pub(crate) fn posted(self) -> Self {
+        Self { was_posted: true, ..self }
+    }
+
+    pub(crate) fn optional(self) -> Refused<Option<T>, E> {
+        Refused { value: Some(self.value), error: self.error, was_posted: self.was_posted }
     }
 }
 

@@ -102,6 +102,14 @@ impl Buffer {
         Bytes::from_owner(self)
     }
 
+    /// The address of its entry, if its pool was given [entries](super::Pool::add_entries) of this type.
+    #[doc(hidden)]
+    #[inline]
+    pub fn entry<E>(&self) -> *const E {
+        let entries = self.pool_state.entries.load(std::sync::atomic::Ordering::Relaxed);
+        entries.cast::<E>().wrapping_add(self.slot as usize)
+    }
+
     #[inline]
     pub(crate) fn stamp(&self) -> &Stamp {
         &self.pool_state.stamp

@@ -14,11 +14,14 @@ mod pool;
 mod region;
 mod region_trait;
 mod remote;
+mod remote_list;
 mod ring;
 mod segment;
 #[allow(unsafe_code)]
 mod shared;
 mod slice;
+mod value;
+mod view;
 
 pub use allocation::Memory;
 pub use buffer::Buffer;
@@ -32,6 +35,8 @@ pub use ring::Ring;
 pub use segment::{RemoteAddress, Segment};
 pub use shared::SharedMemory;
 pub use slice::Slice;
+pub(crate) use value::{Payload, Value};
+pub use view::View;
 
 use std::ops::Range;
 

@@ -1,7 +1,11 @@
 //! Buffers of one size, and pools that channels share for receives.
 
+use std::any::Any;
+use std::panic::AssertUnwindSafe;
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 
 use super::free_list::FreeList;
@@ -20,6 +24,9 @@ pub(super) struct PoolState {
     buffer_size: u32,
     /// The claim's first byte.
     start: NonNull<u8>,
+    /// The first entry of `table`.
+    pub(super) entries: AtomicPtr<()>,
+    table: OnceLock<AssertUnwindSafe<Box<dyn Any + Send + Sync>>>,
     _claim: Claim,
 }
 
@@ -61,6 +68,8 @@ impl Pool {
                 free: FreeList::new(count),
                 buffer_size,
                 start: claim.start(),
+                entries: AtomicPtr::default(),
+                table: OnceLock::new(),
                 _claim: claim,
             }))),
             _ => Err(cause::BAD_BUFFER_SIZE.at(Step::UseMemory).sizes(buffer_size, claim.len())),
@@ -127,6 +136,17 @@ impl Pool {
     /// How many are free. This counts them one by one, so it is for checks and reports.
     pub fn available(&self) -> usize {
         self.0.free.len()
+    }
+
+    /// Gives each buffer an entry that lasts as long as any of them, for evfab's C API. Only the
+    /// first call counts. See [`Buffer::entry`].
+    #[doc(hidden)]
+    pub fn add_entries<E: Default + Send + Sync + 'static>(&self) {
+        let make = || Box::new((0..self.count()).map(|_| E::default()).collect::<Vec<_>>());
+        let table = self.0.table.get_or_init(|| AssertUnwindSafe(make()));
+        if let Some(table) = table.0.downcast_ref::<Vec<E>>() {
+            self.0.entries.store(table.as_ptr().cast_mut().cast(), Relaxed);
+        }
     }
 
     pub(crate) fn stamp(&self) -> &Stamp {

@@ -157,6 +157,10 @@ impl Region {
         Self::new(backing, Stamp::new(0, 0, Access::LOCAL), None, None)
     }
 
+    pub(crate) fn stamp(&self) -> Result<Stamp, Error> {
+        self.registration().map(|registration| registration.stamp)
+    }
+
     fn registration(&self) -> Result<&Arc<Registration>, Error> {
         self.registration.as_ref().ok_or(cause::REGION_CLOSED.at(Step::UseMemory))
     }
@@ -193,6 +197,10 @@ impl MemoryRegion for Region {
 
     fn remote_handle(&self) -> Result<RemoteHandle, Error> {
         self.registration()?.remote.ok_or(cause::NO_REMOTE_RIGHT.at(Step::UseMemory))
+    }
+
+    fn share(&self) -> Option<Self> {
+        Some(Self { registration: Some(self.registration.clone()?), ..*self })
     }
 
     fn deregister(&mut self, context: u64) {

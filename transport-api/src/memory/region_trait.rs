@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::ops::Range;
 
-use super::{Access, Buffer, Pool, RemoteHandle, Slice};
+use super::{Access, Buffer, Pool, Region, RemoteHandle, Slice};
 use crate::Error;
 
 /// Registered memory, usable on all channels of its transport.
@@ -34,4 +34,10 @@ pub trait MemoryRegion: Debug + 'static {
     /// Gives up this handle, and asks for a `Deregistered` event with `context`. The event comes
     /// once everything carved from the region is dropped and no RMA on it is under way.
     fn deregister(&mut self, context: u64);
+
+    /// The same registration, in the type that can go to another thread.
+    #[doc(hidden)]
+    fn share(&self) -> Option<Region> {
+        None
+    }
 }

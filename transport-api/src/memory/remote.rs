@@ -14,8 +14,8 @@ const CHECKED_LEN: usize = RemoteHandle::ENCODED_LEN - 4;
 /// What a peer needs to read or write a region. Offsets count from the region's first byte on
 /// every provider.
 ///
-/// Send it in a message or as connect data. It is no secret and no proof: the target checks every
-/// access itself.
+/// Send it in a message or as connect data; [`encode_list`](Self::encode_list) packs several. It is
+/// no secret and no proof: the target checks every access itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[doc(alias("rkey", "fi_mr_key"))]
 pub struct RemoteHandle {
@@ -110,7 +110,7 @@ impl RemoteHandle {
 }
 
 /// 32-bit FNV-1a, which notices every change of a single byte.
-fn checksum(bytes: &[u8]) -> [u8; 4] {
+pub(super) fn checksum(bytes: &[u8]) -> [u8; 4] {
     let mix = |sum: u32, byte: &u8| (sum ^ u32::from(*byte)).wrapping_mul(0x0100_0193);
     bytes.iter().fold(0x811c_9dc5, mix).to_le_bytes()
 }

@@ -4,6 +4,7 @@
 //! its aligned 8-byte word if that whole word is in the memory, and alone otherwise.
 
 use std::any::Any;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -14,7 +15,7 @@ use rustix::fs::{FileType, fstat};
 use rustix::mm::ProtFlags;
 
 use super::allocation::Allocation;
-use super::{Memory, span};
+use super::{Memory, View, span};
 use crate::error::cause;
 use crate::{Error, SetupError, Step};
 
@@ -22,8 +23,8 @@ const WORD: usize = size_of::<u64>();
 
 /// Memory that a peer, a device, another thread or another process may use at the same time.
 ///
-/// It never lends a reference: copy in and out, or send from it directly through a
-/// [`Slice`](crate::Slice). Clones share the bytes, so each thread's transport can register them.
+/// It never lends a `&[u8]`: copy in and out, read in place through a [`View`], or send from it
+/// directly through a [`Slice`](crate::Slice). Clones share the bytes, so each thread's transport can register them.
 #[derive(Clone, derive_more::Debug)]
 #[debug("SharedMemory({} bytes)", self.size())]
 pub struct SharedMemory {
@@ -100,6 +101,26 @@ impl SharedMemory {
     /// The first byte, for code that does its own synchronisation.
     pub fn as_ptr(&self) -> *mut u8 {
         self.allocation.start().as_ptr()
+    }
+
+    /// Reads `range` in place, such as what a peer has written and notified.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the range is not inside the memory.
+    pub fn view(&self, range: Range<usize>) -> Result<View<'_>, Error> {
+        super::check_range(&range, self.size()).map(|()| View::new(self, range))
+    }
+
+    /// The 8 bytes at `offset`, which must be inside the memory.
+    #[inline]
+    pub(super) fn load_word(&self, offset: usize) -> [u8; WORD] {
+        if let Cell::Word(word, 0) = self.cell(offset) {
+            return word.load(Relaxed).to_ne_bytes();
+        }
+        let mut bytes = [0; WORD];
+        self.read_at(offset, &mut bytes).expect("the caller has checked the range");
+        bytes
     }
 
     /// Copies the bytes at `offset` into `destination`.

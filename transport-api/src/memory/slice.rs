@@ -8,7 +8,7 @@ use std::task::Waker;
 
 use super::Segment;
 use super::region::Registration;
-use super::{SharedMemory, Stamp, check_range, span};
+use super::{SharedMemory, Stamp, View, check_range, span};
 use crate::Error;
 use crate::sync::lock;
 
@@ -72,6 +72,11 @@ impl Slice {
     pub fn slice(&self, range: Range<usize>) -> Result<Self, Error> {
         check_range(&range, self.len)?;
         Ok(self.leased(range, self.lease))
+    }
+
+    /// Reads its bytes in place.
+    pub fn view(&self) -> View<'_> {
+        View::new(&self.source.memory, self.offset..self.offset + self.len)
     }
 
     /// Copies bytes out; `offset` counts from the slice's start.

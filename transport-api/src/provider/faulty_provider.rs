@@ -3,11 +3,13 @@
 use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
+use std::sync::Arc;
 
 use super::{
     Batch, ControlEvent, Dialect, Entry, Faults, OpId, Polled, Provider, Quirks, Registered,
     RegistrationFailure, RemoteAddress, Segment, SendMode, Sleeper, errno,
 };
+use crate::sync::lock;
 use crate::{
     Access, Address, Call, HandleId, Queue, RawError, RemoteHandle, SetupError, Time, TransportInfo,
 };
@@ -26,7 +28,7 @@ pub struct Faulty<P> {
 impl<P: Provider> Faulty<P> {
     /// Wraps `inner`, which behaves as before until a fault is injected.
     pub fn new(inner: P) -> (Self, Faults) {
-        let faults = Faults { script: Rc::default(), waker: inner.sleeper().waker() };
+        let faults = Faults { script: Arc::default(), waker: inner.sleeper().waker() };
         let faulty = Self {
             inner,
             faults: faults.clone(),
@@ -37,7 +39,7 @@ impl<P: Provider> Faulty<P> {
     }
 
     fn admit(&self, call: Call) -> Result<(), RawError> {
-        let busy = &mut self.faults.script.borrow_mut().busy_posts;
+        let busy = &mut lock(&self.faults.script).busy_posts;
         match busy.checked_sub(1) {
             Some(left) => *busy = left,
             None => return Ok(()),
@@ -46,7 +48,7 @@ impl<P: Provider> Faulty<P> {
     }
 
     fn registration_fault(&self, memory: Segment) -> Option<RegistrationFailure> {
-        let script = &mut *self.faults.script.borrow_mut();
+        let script = &mut *lock(&self.faults.script);
         let (start, end) = (memory.start.addr(), memory.start.addr() + memory.len);
         let in_range =
             script.ranges.iter().find(|(range, _)| range.start < end && start < range.end);
@@ -127,7 +129,7 @@ unsafe impl<P: Provider> Provider for Faulty<P> {
         peer: SocketAddr,
         data: &[u8],
     ) -> Result<(), RawError> {
-        let fault = self.faults.script.borrow_mut().connects.pop_front();
+        let fault = lock(&self.faults.script).connects.pop_front();
         let Some((raw, data)) = fault else { return self.inner.connect(channel, peer, data) };
         self.failed_connects.push(channel);
         self.faults.event_queue_error(channel, raw, &data);
@@ -143,7 +145,7 @@ unsafe impl<P: Provider> Provider for Faulty<P> {
 
     unsafe fn inject(&mut self, channel: HandleId, message: Segment) -> Result<(), RawError> {
         self.admit(Call::Send)?;
-        let script = &mut *self.faults.script.borrow_mut();
+        let script = &mut *lock(&self.faults.script);
         // An injected message has no completion to spoil, so the post fails instead.
         let wanted = |fault: &mut (_, _, _)| (fault.0, fault.1) == (channel, Queue::Send);
         if let Some((_, _, raw)) = script.completions.extract_if(.., wanted).next() {
@@ -211,7 +213,7 @@ unsafe impl<P: Provider> Provider for Faulty<P> {
             return Polled::Failed(op, raw);
         }
         let polled = self.inner.read_completions(batch);
-        let wanted = &mut self.faults.script.borrow_mut().completions;
+        let wanted = &mut lock(&self.faults.script).completions;
         if !wanted.is_empty() {
             batch.retain(|entry| {
                 let Entry::Done { op, .. } = *entry else { return true };
@@ -226,13 +228,13 @@ unsafe impl<P: Provider> Provider for Faulty<P> {
     }
 
     fn read_control(&mut self) -> Option<ControlEvent> {
-        let injected = self.faults.script.borrow_mut().control.pop_front();
+        let injected = lock(&self.faults.script).control.pop_front();
         injected.or_else(|| self.inner.read_control())
     }
 
     fn try_wait(&mut self) -> bool {
         self.failed.is_empty()
-            && self.faults.script.borrow().control.is_empty()
+            && lock(&self.faults.script).control.is_empty()
             && self.inner.try_wait()
     }
 }

@@ -13,7 +13,8 @@ pub(super) fn unique_id() -> u64 {
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
-pub(crate) struct Properties {
+#[derive(Clone, Debug)]
+pub struct Properties {
     /// Marks the memory that is registered here.
     pub(crate) id: u64,
     pub(crate) limits: Limits,
