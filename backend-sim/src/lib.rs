@@ -27,10 +27,12 @@ mod simulation;
 mod sleeper;
 mod sync;
 mod timeline;
+#[cfg(feature = "tokio")]
+mod tokio_runtime;
 pub mod torture;
 mod world;
 
-pub use campaign::{BadSeeds, Campaign, Failure, Run, Summary, parse_seeds};
+pub use campaign::{BadSeeds, Campaign, CampaignError, Failure, Run, Summary, parse_seeds};
 pub use chaos::Chaos;
 #[doc(hidden)]
 pub use executor::wait_for_events as next_events;

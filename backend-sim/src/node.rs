@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::panic::Location;
 use std::rc::Rc;
 
+use evfab_api::handle::TransportHandle;
 use evfab_api::provider::Engine;
 use evfab_api::{Address, TransportOptions};
 
@@ -64,6 +65,24 @@ impl Node {
     pub fn open_with(&self, options: &TransportOptions) -> SimTransport {
         let in_flight = options.in_flight.clamp(8, evfab_api::Limits::default().in_flight);
         Engine::new(SimProvider::new(self.runtime.clone(), self.host, in_flight), options)
+    }
+
+    /// Opens a transport, and runs its driver as a task of this node. A crash stops it, and every
+    /// user of the handle then gets an error.
+    ///
+    /// Use the handle on the simulation's thread, with any of the simulation's ways to run a future,
+    /// or with its blocking calls. Other threads would make the run depend on real time.
+    #[track_caller]
+    pub fn open_handle(&self) -> TransportHandle {
+        self.open_handle_with(&TransportOptions::default())
+    }
+
+    /// Like [`open_handle`](Self::open_handle), with these queue depths and sizes.
+    #[track_caller]
+    pub fn open_handle_with(&self, options: &TransportOptions) -> TransportHandle {
+        let (handle, driver) = TransportHandle::new(self.open_with(options));
+        self.spawn(driver.run());
+        handle
     }
 
     /// Opens only the layer below the engine, to wrap it in

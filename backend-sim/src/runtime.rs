@@ -103,10 +103,14 @@ impl Runtime {
         let began = Instant::now();
         while !(done() || self.executor.has_ready()) {
             if began.elapsed() >= self.patience.get() {
-                self.fail("deadlock", "every task waits, and nothing is left to happen");
+                self.fail_as_deadlock();
             }
             std::thread::sleep(Duration::from_millis(1));
         }
+    }
+
+    pub(crate) fn fail_as_deadlock(&self) -> ! {
+        self.fail("deadlock", "every task waits, and nothing is left to happen")
     }
 
     /// One turn of a loop that polls a transport and never sleeps.
@@ -206,5 +210,38 @@ impl Runtime {
     pub(crate) fn stop(&self) {
         drop(self.programs.take());
         while self.executor.nested(|| self.executor.cancel(None)) > 0 {}
+    }
+}
+
+/// The steps of [`run_until`](Self::run_until), for a loop that shares the time with tokio.
+#[cfg(feature = "tokio")]
+impl Runtime {
+    pub(crate) fn now(&self) -> Time {
+        self.world.borrow().now
+    }
+
+    /// When there is something to do next.
+    pub(crate) fn next_work(&self) -> Option<Time> {
+        let world = self.world.borrow();
+        if self.executor.has_ready() || !world.orders.is_empty() {
+            return Some(world.now);
+        }
+        world.has_future().then(|| world.next_due())
+    }
+
+    /// Gives the ready tasks a turn, or else runs the next events, up to `limit` at the most.
+    pub(crate) fn run_instant(&self, limit: Time) {
+        if self.executor.has_ready() || !self.world.borrow().orders.is_empty() {
+            self.run_round(None);
+            return self.count_fruitless_round();
+        }
+        let due = self.world.borrow().next_due();
+        self.pass_time(due.min(limit));
+    }
+
+    pub(crate) fn pass_time(&self, until: Time) {
+        self.restless_rounds.set(0);
+        self.world.borrow_mut().run_until(until);
+        self.check_limits();
     }
 }

@@ -62,7 +62,7 @@ impl Simulation {
         simulation
     }
 
-    fn runtime(&self) -> &Rc<Runtime> {
+    pub(crate) fn runtime(&self) -> &Rc<Runtime> {
         &self.0.0
     }
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::task::Waker;
 
 use evfab_cluster::{Failure, Interrupt, stderr};
-use evfab_sim::{Campaign, FaultKind, Plan, Run, Summary, parse_seeds, torture};
+use evfab_sim::{Campaign, FaultKind, Plan, Run, Simulation, Summary, parse_seeds, torture};
 use serde::Serialize;
 
 use crate::backend::{Backend, BackendArgs};
@@ -23,6 +23,9 @@ pub(crate) struct Args {
     /// A..B (without B), A..=B, or one seed. They take sim, sim:verbs and sim:tcp in turn, unless --backend names one
     #[arg(long, value_name = "A..B", default_value = "0..1000", value_parser = parse_seeds)]
     seeds: Range<u64>,
+    /// Use the futures of aio and of handles, and drop them at random. Their plans need this flag too
+    #[arg(long)]
+    futures: bool,
     /// Replay this plan, in place of seeds
     #[arg(long, value_name = "FILE", conflicts_with = "seeds")]
     plan: Option<PathBuf>,
@@ -32,6 +35,12 @@ pub(crate) struct Args {
     /// Write the timeline of the last run to this file, for Perfetto
     #[arg(long, value_name = "FILE")]
     timeline: Option<PathBuf>,
+}
+
+impl Args {
+    fn test(&self) -> fn(&Simulation) {
+        if self.futures { torture::run_futures } else { torture::run }
+    }
 }
 
 #[derive(Serialize)]
@@ -82,11 +91,12 @@ fn campaign(args: &Args, backend: &BackendArgs, plan: Option<&Plan>) -> Result<C
     }
 }
 
-fn explain(campaign: &Campaign, run: &Run) -> String {
-    let Some(failure) = campaign.shrink(run, torture::run) else { return String::new() };
+fn explain(args: &Args, campaign: &Campaign, run: &Run) -> String {
+    let Some(failure) = campaign.shrink(run, args.test()) else { return String::new() };
     match failure.save_plan() {
         Ok(path) => {
-            format!("{failure}\n\nReplay it with: evfab torture --plan {}\n", path.display())
+            let flag = if args.futures { " --futures" } else { "" };
+            format!("{failure}\n\nReplay it with: evfab torture{flag} --plan {}\n", path.display())
         }
         Err(error) => format!("{failure}\n\nThe plan cannot be saved: {error}\n"),
     }
@@ -100,7 +110,7 @@ fn save(args: &Args, campaign: Campaign, last: &Run) -> Result<(), Failure> {
     args.save_plan.iter().try_for_each(|path| write(path, &last.plan().to_string()))?;
     if let Some(path) = &args.timeline {
         write(path, "")?;
-        let again = campaign.timeline(path).run_plan(last.plan(), torture::run);
+        let again = campaign.timeline(path).run_plan(last.plan(), args.test());
         if let (None, Some(message)) = (last.failure(), again.failure()) {
             return Err(Failure::run(message));
         }
@@ -119,14 +129,14 @@ pub(crate) fn run(args: &Args, backend: &BackendArgs, output: Output) -> Result<
     let (mut summary, mut failed_seeds, mut last) = (Summary::default(), Vec::new(), None);
     for seed in seeds.take_while(|_| !interrupt.has_come()) {
         let run = match &plan {
-            Some(plan) => campaign.run_plan(plan, torture::run),
-            None => campaign.run_seed(seed, torture::run),
+            Some(plan) => campaign.run_plan(plan, args.test()),
+            None => campaign.run_seed(seed, args.test()),
         };
         summary.add(&run);
         if run.failure().is_some() && failed_seeds.len() < MAX_LISTED {
             failed_seeds.extend(run.plan().seed());
             if summary.failures <= MAX_SHOWN {
-                progress.suspend(|| stderr::note(explain(&campaign, &run)));
+                progress.suspend(|| stderr::note(explain(args, &campaign, &run)));
             }
         }
         progress.inc(1);

@@ -5,11 +5,13 @@ use std::collections::{HashSet, VecDeque};
 use std::fmt;
 use std::future::poll_fn;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
+use evfab_api::handle::Driver;
+use evfab_api::handle::proxy::Proxy;
 use evfab_api::provider::{Engine, Faults, Faulty, Provider};
 use evfab_api::{
     BoxTransport, Event, EventKind, HandleId, SetupError, Time, Transport, TransportOptions, erase,
@@ -60,6 +62,32 @@ impl Subject {
     pub fn from_provider(provider: impl Provider, options: &TransportOptions) -> Self {
         let (provider, faults) = Faulty::new(provider);
         Self { transport: erase(Engine::new(provider, options)), faults: Some(faults) }
+    }
+
+    /// The engine over the provider that `open` makes on a thread of its own, reached through a
+    /// [handle](evfab_api::handle). Faults can be injected. It has no wait descriptor.
+    pub fn through_thread<P: Provider>(
+        options: &TransportOptions,
+        open: impl FnOnce() -> Result<P, SetupError> + Send + 'static,
+    ) -> Result<Self, SetupError> {
+        let (options, (sender, faults)) = (*options, mpsc::channel());
+        let proxy = Proxy::spawn(move || {
+            let (provider, faults) = Faulty::new(open()?);
+            let _ = sender.send(faults);
+            Ok(Engine::new(provider, &options))
+        })?;
+        Ok(Self { transport: erase(proxy), faults: faults.recv().ok() })
+    }
+
+    /// Puts the transport behind a [handle](evfab_api::handle). `run` must keep its driver running on this
+    /// thread, as a task of a simulation does.
+    #[must_use]
+    pub fn through_handle(self, run: impl FnOnce(Driver)) -> Self {
+        self.wrap(|transport| {
+            let (proxy, driver) = Proxy::new(transport);
+            run(driver);
+            proxy
+        })
     }
 
     /// Puts a layer around the transport, and keeps the faults.

@@ -1,10 +1,12 @@
-//! In steady state, a message allocates nothing in Rust: polled, type-erased or awaited.
+//! In steady state, a message allocates nothing in Rust: polled, type-erased, awaited or through a handle.
 
 use std::net::SocketAddr;
 
 use evfab_api::aio::AsyncTransport;
+use evfab_api::handle::TransportHandle;
 use evfab_api::*;
 use evfab_libfabric::Options;
+use evfab_test_support::examples::channel_between;
 use evfab_test_support::{CountingAllocator, Pair, all_providers};
 use futures_lite::future::zip;
 
@@ -79,6 +81,35 @@ fn the_async_api_allocates_nothing_for_a_message() {
                 zip(net.connect(&address, &options), acceptor.accept_next()).await;
             let (sender, receiver) = (sender.unwrap(), receiver.unwrap());
             let mut before = 0;
+            for round in 0..WARM_UP + ROUNDS {
+                if round == WARM_UP {
+                    before = CountingAllocator::so_far().count;
+                }
+                for len in SIZES {
+                    receiver.post_receive(pool.acquire().await).unwrap();
+                    receiver.post_receive(pool.acquire().await).unwrap();
+                    sender.feed(sized(&pool, len)).await.unwrap();
+                    sender.send(sized(&pool, len)).await.unwrap();
+                    sender.flush().await.unwrap();
+                    assert_eq!(receiver.receive().await.unwrap().len(), len);
+                    assert_eq!(receiver.receive().await.unwrap().len(), len);
+                }
+            }
+            CountingAllocator::so_far().count - before
+        });
+        assert_eq!(allocations, 0, "{provider}");
+    }
+}
+
+/// The driver is on this thread, so that its allocations count too.
+#[test]
+fn a_handle_allocates_nothing_for_a_message() {
+    for provider in all_providers() {
+        let (net, _driver) =
+            TransportHandle::new(Options::new().provider(provider).open().unwrap());
+        let allocations = net.block_on(async {
+            let (sender, receiver) = channel_between(&net, &net).await.unwrap();
+            let (pool, mut before) = (net.pool(6, 5000).await.unwrap(), 0);
             for round in 0..WARM_UP + ROUNDS {
                 if round == WARM_UP {
                     before = CountingAllocator::so_far().count;

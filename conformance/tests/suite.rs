@@ -2,8 +2,10 @@
 
 mod common;
 
-use evfab_conformance::{Harness, Status, Subject, case, with_cases};
+use evfab_api::TransportOptions;
+use evfab_conformance::{Harness, Role, Status, Subject, case, with_cases};
 use evfab_libfabric::Options;
+use evfab_sim::{Profile, Simulation};
 use evfab_test_support::{not_here, providers};
 use rstest::rstest;
 
@@ -40,3 +42,35 @@ macro_rules! tests {
 }
 
 with_cases!(tests);
+
+#[rstest]
+fn the_suite_passes_through_a_handle_in_the_simulator(
+    #[values(Profile::Strict, Profile::Verbs, Profile::Tcp, Profile::Rdm)] profile: Profile,
+) {
+    let harness = Harness::simulated(move || {
+        let simulation = Simulation::with_profile(7, profile);
+        let nodes = ["client", "server"].map(|name| simulation.add_node(name));
+        let clock = simulation.clock();
+        let open = move |role: Role, options: &TransportOptions| {
+            let _keeps_the_tasks = &simulation;
+            let node = &nodes[role as usize];
+            let subject = Subject::from_provider(node.open_provider(), options);
+            Ok(subject.through_handle(|driver| drop(node.spawn(driver.run()))))
+        };
+        (clock, open)
+    });
+    harness.strict(true).run_all().unwrap().assert_passed();
+}
+
+#[rstest]
+fn the_suite_passes_through_a_handle_to_another_thread(
+    #[values("tcp", "shm")] backend: &'static str,
+) {
+    let harness = Harness::processes_of_this_test(move |_, options| {
+        let open = Options::new().provider(backend).transport(*options);
+        Subject::through_thread(options, move || open.open_provider())
+    });
+    if providers().contains(&"tcp") {
+        harness.strict(true).run_all().unwrap().assert_passed();
+    }
+}

@@ -31,7 +31,7 @@
 //! - A [`Transport`] owns the queues, the clock and the registered memory of one thread.
 //! - A [`Connector`] and an [`Acceptor`] make [`Channel`]s: reliable, ordered messages to one peer.
 //! - A [`MemoryRegion`] gives [`Buffer`]s, which move into an operation and come back in its [`Event`].
-//! - [`aio`] has the same as futures.
+//! - [`aio`] has the same as futures, and [`handle`] has them for any thread and for `tokio::spawn`.
 //!
 //! Search these pages for a name of libfabric or verbs, such as `fi_send`, to find its counterpart.
 //!
@@ -44,7 +44,8 @@
 //! | `event-builder` | `event_builder`: links, a mesh, and readout and builder units | yes |
 //! | `experiment` | `experiment`: run descriptions, run files, consumers, producers and placement | no |
 //! | `metrics` | `experiment::metrics`, for Prometheus | no |
-//! | `tokio` | `AsyncTransport::drive_on_tokio` | no |
+//! | `tokio` | Drivers that sleep in tokio's reactor, and tokio's `AsyncRead` and `AsyncWrite` for a link | no |
+//! | `sim-tokio` | `Simulation::block_on_tokio`, for tests. It turns tokio's `test-util` on | no |
 //! | `mock` | `mock`, with mockall's mocks of the traits | no |
 //! | `conformance` | `conformance`: the suite, the check of a cluster, and their reports | no |
 //! | `cluster` | `cluster`: ranks under a launcher, and child processes | no |

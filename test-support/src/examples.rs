@@ -1,6 +1,10 @@
 //! The hidden first lines of the examples in rustdoc.
 
+use std::error::Error;
+use std::net::SocketAddr;
+
 use evfab_api::aio::{AsyncChannel, AsyncTransport, try_join};
+use evfab_api::handle::{ChannelHandle, TransportHandle};
 use evfab_api::{ConnectOptions, Pool, SetupError, TransportExt};
 use evfab_sim::{SimTransport, Simulation};
 
@@ -30,4 +34,33 @@ pub fn connected(
         example(&net, channel, peer, net.transport().pool(8, 4096)?).await
     };
     net.block_on(run).unwrap();
+}
+
+/// Both ends of a new channel from `client` to `server`.
+pub async fn channel_between(
+    client: &TransportHandle,
+    server: &TransportHandle,
+) -> Result<(ChannelHandle, ChannelHandle), SetupError> {
+    let acceptor = server.listen(&SocketAddr::new(server.info().local_ip, 0).into()).await?;
+    let (address, options) = (acceptor.local_addr().into(), ConnectOptions::new());
+    let connect = async { Ok::<_, SetupError>(client.connect(&address, &options).await?) };
+    try_join(connect, async { Ok(acceptor.accept_next().await?) }).await
+}
+
+/// Like [`connected`], with handles.
+pub fn with_handles(
+    example: impl AsyncFnOnce(
+        &TransportHandle,
+        ChannelHandle,
+        ChannelHandle,
+        Pool,
+    ) -> Result<(), Box<dyn Error>>,
+) {
+    let simulation = Simulation::new(0);
+    let net = simulation.add_node("host0").open_handle();
+    let run = async {
+        let (channel, peer) = channel_between(&net, &net).await?;
+        example(&net, channel, peer, net.pool(8, 4096).await?).await
+    };
+    simulation.block_on(run).unwrap();
 }

@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use outcome::{Failure, Run, Summary};
+pub use outcome::{CampaignError, Failure, Run, Summary};
 
 use crate::{Chaos, Plan, Profile, Simulation};
 
@@ -75,30 +75,38 @@ impl Campaign {
     /// If a run fails, with its seed, its shrunk plan and how to replay it; or if there is no seed.
     #[track_caller]
     pub fn run(&self, test: impl Fn(&Simulation)) -> Summary {
+        match self.try_run(test) {
+            Ok(summary) => summary,
+            Err(error) => panic!("{error}"),
+        }
+    }
+
+    /// Like [`run`](Self::run), but returns what that would panic with.
+    pub fn try_run(&self, test: impl Fn(&Simulation)) -> Result<Summary, CampaignError> {
         let variable = |name| env::var_os(name).filter(|value| !value.is_empty());
+        let refused = |message| CampaignError { message, failure: None };
         let mut campaign = self.clone();
         campaign.timeline = variable("EVFAB_TIMELINE").map(PathBuf::from).or(campaign.timeline);
         if let Some(seeds) = variable("EVFAB_SEED") {
             let seeds = parse_seeds(&seeds.to_string_lossy());
-            campaign.seeds = seeds.unwrap_or_else(|error| panic!("EVFAB_SEED: {error}"));
+            campaign.seeds = seeds.map_err(|error| refused(format!("EVFAB_SEED: {error}")))?;
         }
-        assert!(!campaign.seeds.is_empty(), "the campaign has no seeds, and so tests nothing");
+        if campaign.seeds.is_empty() {
+            return Err(refused("the campaign has no seeds, and so tests nothing".into()));
+        }
         let outcome = match variable("EVFAB_PLAN").map(Plan::load) {
             Some(Ok(plan)) => campaign.conclude([campaign.run_plan(&plan, &test)], &test),
-            Some(Err(error)) => panic!("EVFAB_PLAN: {error}"),
+            Some(Err(error)) => return Err(refused(format!("EVFAB_PLAN: {error}"))),
             None => campaign.check(&test),
         };
-        match outcome {
-            Ok(summary) => summary,
-            Err(failure) => {
-                let saved =
-                    failure.save_plan().map(|path| format!("EVFAB_PLAN={}", path.display()));
-                let saved =
-                    saved.unwrap_or_else(|_| "EVFAB_PLAN naming a file of this plan".into());
-                let seed = failure.seed();
-                panic!("{failure}\n\nReplay this test with EVFAB_SEED={seed}, or with {saved}");
-            }
-        }
+        outcome.map_err(|failure| {
+            let saved = failure.save_plan().map(|path| format!("EVFAB_PLAN={}", path.display()));
+            let saved = saved.unwrap_or_else(|_| "EVFAB_PLAN naming a file of this plan".into());
+            let seed = failure.seed();
+            let message =
+                format!("{failure}\n\nReplay this test with EVFAB_SEED={seed}, or with {saved}");
+            CampaignError { message, failure: Some(failure) }
+        })
     }
 
     /// Like [`run`](Self::run), but returns the failure, and ignores the environment.

@@ -58,6 +58,11 @@ impl Failure {
         &self.caught.message
     }
 
+    /// Where in the source it panicked.
+    pub fn place(&self) -> &str {
+        &self.caught.place
+    }
+
     /// Writes the plan to a new file in the temporary directory.
     pub fn save_plan(&self) -> io::Result<PathBuf> {
         let prefix = format!("evfab-seed{}-", self.seed());
@@ -84,6 +89,21 @@ impl fmt::Display for Failure {
 }
 
 impl std::error::Error for Failure {}
+
+/// Why a campaign did not pass. It displays as a report that says how to replay it.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct CampaignError {
+    pub(super) message: String,
+    pub(super) failure: Option<Box<Failure>>,
+}
+
+impl CampaignError {
+    /// The run that failed, or `None` if the campaign or its environment is wrong.
+    pub fn failure(&self) -> Option<&Failure> {
+        self.failure.as_deref()
+    }
+}
 
 /// Totals over runs.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -8,6 +8,8 @@
 //! 3. **Close.** Every channel must close, and every buffer come back.
 //! 4. **Recover.** New channels between all neighbours must deliver and close cleanly.
 //!
+//! [`run_futures`] does the like with futures, and drops them at random.
+//!
 //! ```
 //! let summary = evfab_sim::Campaign::new(0..20).run(evfab_sim::torture::run);
 //! assert_eq!(summary.runs, 20);
@@ -16,6 +18,7 @@
 mod actor;
 mod audit;
 mod event_handling;
+mod futures;
 mod model;
 mod operations;
 mod pattern;
@@ -29,6 +32,7 @@ use evfab_api::{Time, TransportOptions};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
+pub use self::futures::run_futures;
 use self::model::Model;
 use crate::{Chaos, Network, Plan, PlanError, Profile, Simulation};
 
@@ -92,6 +96,20 @@ fn node_name(node: usize) -> String {
     format!("node{node}")
 }
 
+/// Draws the network, and faults for so many runs in so many.
+fn disturb(simulation: &Simulation, random: &mut ChaCha8Rng, (runs, of): (u32, u32)) {
+    simulation.set_network(
+        Network::new()
+            .latency(Duration::from_micros(random.random_range(1..=20)))
+            .jitter(Duration::from_micros(random.random_range(0..=10)))
+            .bits_per_second(1_000_000_000 << random.random_range(0..=7u32))
+            .socket_buffer(1 << random.random_range(10..=20u32)),
+    );
+    if random.random_ratio(runs, of) {
+        simulation.unleash(Chaos::new(FAULT_PHASE).intensity(random.random_range(1..=2)));
+    }
+}
+
 /// One torture run in a new simulation; the test for a [`Campaign`](crate::Campaign).
 ///
 /// # Panics
@@ -100,16 +118,7 @@ fn node_name(node: usize) -> String {
 pub fn run(simulation: &Simulation) {
     let mut random = setup_random(simulation.seed());
     let setup = Setup::draw(simulation, &mut random);
-    simulation.set_network(
-        Network::new()
-            .latency(Duration::from_micros(random.random_range(1..=20)))
-            .jitter(Duration::from_micros(random.random_range(0..=10)))
-            .bits_per_second(1_000_000_000 << random.random_range(0..=7u32))
-            .socket_buffer(1 << random.random_range(10..=20u32)),
-    );
-    if random.random_ratio(3, 4) {
-        simulation.unleash(Chaos::new(FAULT_PHASE).intensity(random.random_range(1..=2)));
-    }
+    disturb(simulation, &mut random, (3, 4));
     let model = Rc::new(RefCell::new(Model::new(simulation.clone(), setup)));
     simulation.make_harsh();
     let packet_size =

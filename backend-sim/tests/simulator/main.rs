@@ -5,8 +5,10 @@ mod connectionless;
 mod diagnoses;
 mod driving;
 mod faults;
+mod handles;
 mod network;
 mod plans;
+mod tokio_runtime;
 mod traces;
 
 use std::time::Duration;
