@@ -1,13 +1,14 @@
 //! Why a node or a mesh could not start or go on.
 
-use std::fmt;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fmt, io};
 
 use evfab_api::SetupError;
 
 use crate::Losses;
+use crate::link::LinkError;
 use crate::mesh::{Refusal, Trouble};
 
 /// Absent ranks that a message names; the others are counted.
@@ -23,6 +24,21 @@ pub enum Error {
     /// The transport could not listen, or could not give memory.
     #[error(transparent)]
     Transport(#[from] SetupError),
+    /// A link failed as it opened.
+    #[error("cannot open the link: {0}")]
+    Link(#[from] LinkError),
+    /// A link of a mesh failed, so messages that it had accepted may be lost.
+    #[error("the link to rank {rank} failed: {error}")]
+    #[non_exhaustive]
+    LinkTo {
+        /// The other end.
+        rank: usize,
+        /// Why.
+        error: LinkError,
+    },
+    /// The mesh has finished.
+    #[error("the mesh has finished, and makes no more links")]
+    MeshEnded,
     /// A node turned this one away while it was joining.
     #[error("rank {rank} turned this node away: {refusal}")]
     #[non_exhaustive]
@@ -100,6 +116,21 @@ impl fmt::Display for Cause {
 impl From<evfab_api::Error> for Error {
     fn from(error: evfab_api::Error) -> Self {
         Self::Transport(error.into())
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match &error {
+            Error::Config(_) => io::ErrorKind::InvalidInput,
+            Error::Transport(error) => error.kind().into(),
+            Error::Link(error) | Error::LinkTo { error, .. } => error.io_kind(),
+            Error::MeshEnded => io::ErrorKind::BrokenPipe,
+            Error::Refused { .. } => io::ErrorKind::ConnectionRefused,
+            Error::TooFewNodes { .. } => io::ErrorKind::TimedOut,
+            _ => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
     }
 }
 

@@ -7,6 +7,7 @@
 //! - A [`Control`] watches and stops a node from any thread, and an [`Account`] sums up a run.
 //! - [`mesh`] keeps a link between every two nodes.
 //! - [`link`] adds credits, heartbeats, batching and a confirmed finish to one channel.
+//! - [`handle`] has links and meshes as futures, for any thread.
 //! - [`lseb`] reads LSEB's configuration, and takes one node's place in an LSEB run.
 //!
 //! All time comes from the transport's clock, so a run in the simulator replays exactly.
@@ -19,6 +20,7 @@ mod config;
 mod driver;
 mod error;
 mod fragment;
+pub mod handle;
 mod histogram;
 mod layout;
 pub mod link;

@@ -28,6 +28,9 @@ mod memory {}
 #[doc = include_str!("../../docs/link.md")]
 mod link {}
 
+#[doc = include_str!("../../docs/threads.md")]
+mod threads {}
+
 #[doc = include_str!("../../docs/simulator.md")]
 mod simulator {}
 

@@ -34,6 +34,10 @@ impl Delivery {
         })
     }
 
+    pub(crate) fn into_frame(self) -> (Option<u64>, Buffer) {
+        (self.tag, self.buffer)
+    }
+
     /// The tag and the buffer of a single message, which now holds the credit. A batch comes back
     /// as the error.
     pub fn into_message(self) -> Result<(u64, Buffer), Self> {

@@ -1,5 +1,6 @@
 //! Why a link failed, or refused a message.
 
+use std::io;
 use std::time::Duration;
 
 use super::frame::VERSION;
@@ -67,4 +68,38 @@ pub enum SendError {
     /// The channel refused the message.
     #[error(transparent)]
     Channel(evfab_api::Error),
+    /// The link has failed. Only the senders of [`handle`](crate::handle) give this; a
+    /// [`Link`](super::Link) has the cause in its state.
+    #[error(transparent)]
+    Failed(LinkError),
+}
+
+impl LinkError {
+    pub(crate) fn io_kind(&self) -> io::ErrorKind {
+        match self {
+            Self::Silent(_) => io::ErrorKind::TimedOut,
+            Self::Protocol(_) => io::ErrorKind::InvalidData,
+            Self::Channel(error) => error.kind().into(),
+        }
+    }
+}
+
+impl From<LinkError> for io::Error {
+    fn from(error: LinkError) -> Self {
+        Self::new(error.io_kind(), error)
+    }
+}
+
+impl From<SendError> for io::Error {
+    fn from(error: SendError) -> Self {
+        let kind = match error {
+            SendError::Stalled => io::ErrorKind::WouldBlock,
+            SendError::TooLong { .. } => io::ErrorKind::InvalidInput,
+            SendError::NoBatching => io::ErrorKind::Unsupported,
+            SendError::Ended => io::ErrorKind::BrokenPipe,
+            SendError::Channel(error) => error.kind().into(),
+            SendError::Failed(error) => return error.into(),
+        };
+        Self::new(kind, error)
+    }
 }

@@ -11,7 +11,7 @@ pub type Note = [u8; 32];
 /// The bytes before a frame's payload.
 pub(super) const HEADER: usize = 64;
 /// The bytes before each message in a batch.
-pub(super) const PREFIX: usize = 4;
+pub(crate) const PREFIX: usize = 4;
 const MAGIC: [u8; 4] = *b"evLK";
 pub(super) const VERSION: u8 = 1;
 

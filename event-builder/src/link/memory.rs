@@ -91,6 +91,11 @@ impl LinkMemory {
         links.iter().map(one).collect()
     }
 
+    /// Has `waker` used when a delivery is dropped, and not the transport's.
+    pub(crate) fn waking(self, waker: Waker) -> Self {
+        Self { waker, ..self }
+    }
+
     /// The bytes that one link with these options takes.
     pub fn bytes_needed(options: &LinkOptions) -> usize {
         sizes(options).into_iter().fold(0, usize::saturating_add)

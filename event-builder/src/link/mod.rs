@@ -6,6 +6,7 @@
 
 mod delivery;
 mod error;
+mod for_handles;
 mod frame;
 mod memory;
 mod options;
@@ -20,6 +21,7 @@ use evfab_api::{Buffer, Channel, ErrorKind, EventKind, Step, Time};
 pub use delivery::Delivery;
 pub use error::{LinkError, SendError, Violation};
 pub use frame::Note;
+pub(crate) use frame::PREFIX;
 use frame::Terms;
 pub use memory::LinkMemory;
 pub use options::LinkOptions;

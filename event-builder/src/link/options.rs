@@ -22,6 +22,8 @@ pub struct LinkOptions {
     pub(crate) sends: Option<usize>,
     /// Its frames carry [`Records`](super::Records).
     pub(crate) has_records: bool,
+    /// The peer's finish does not finish this end, whose owner may have more to send.
+    pub(crate) holds_finish: bool,
 }
 
 impl Default for LinkOptions {
@@ -35,6 +37,7 @@ impl Default for LinkOptions {
             batch_buffers: 4,
             sends: None,
             has_records: false,
+            holds_finish: false,
         }
     }
 }
@@ -82,6 +85,10 @@ impl LinkOptions {
     #[must_use]
     pub fn batch_buffers(self, batch_buffers: usize) -> Self {
         Self { batch_buffers, ..self }
+    }
+
+    pub(crate) fn holding_finish(self) -> Self {
+        Self { holds_finish: true, ..self }
     }
 
     pub(crate) fn heartbeat_pause(&self) -> Duration {

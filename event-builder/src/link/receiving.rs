@@ -30,7 +30,9 @@ impl<C: Channel> Link<C> {
             Kind::Update => {}
             Kind::Finish => {
                 self.peer_finish = PeerFinish::Finish;
-                self.finish();
+                if !self.memory.options.holds_finish {
+                    self.finish();
+                }
             }
             Kind::Confirm => self.peer_finish = PeerFinish::Confirm,
         }

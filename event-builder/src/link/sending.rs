@@ -103,7 +103,7 @@ impl<C: Channel> Link<C> {
         Time::NEVER
     }
 
-    fn send_frame(
+    pub(super) fn send_frame(
         &mut self,
         kind: Kind,
         mut parts: Parts,

@@ -11,6 +11,7 @@ mod trouble;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::net::SocketAddr;
+use std::task::Waker;
 use std::time::Duration;
 
 use evfab_api::{Acceptor, Channel, Event, EventKind, Time, Transport};
@@ -101,7 +102,11 @@ impl<T: Transport> Mesh<T> {
         let ranks = options.addresses.len();
         LinkMemory::many(transport, &options.link, 0)?;
         let ends = || (0..ranks).chain([options.rank]).map(|rank| options.link_to(rank));
-        let links: Vec<_> = ends().flatten().collect();
+        let mut links: Vec<_> = ends().flatten().collect();
+        // The accepting end of the link to itself never sends.
+        if let Some(own_end) = links.last_mut().filter(|_| options.links_to(options.rank)) {
+            own_end.holds_finish = false;
+        }
         let mut memories = LinkMemory::for_each(transport, &links, allocate)?.into_iter();
         let slots = ends().map(|link| Slot {
             memory: link.and_then(|_| memories.next()),
@@ -255,6 +260,19 @@ impl<T: Transport> Mesh<T> {
     /// Whether [`finish`](Self::finish) was called and every link has ended.
     pub fn is_finished(&self) -> bool {
         self.finishing && self.links == 0
+    }
+
+    /// Like [`finish`](Self::finish), but leaves it to the caller to finish the links to the ranks.
+    pub(crate) fn make_no_more_links(&mut self) {
+        self.finishing = true;
+    }
+
+    /// Has the waker of a rank used when one of its deliveries is dropped.
+    pub(crate) fn set_wakers(&mut self, waker_of: impl Fn(usize) -> Waker) {
+        for index in 0..self.slots.len() {
+            let (waker, slot) = (waker_of(self.rank_of(index)), &mut self.slots[index]);
+            slot.memory = slot.memory.take().map(|memory| memory.waking(waker));
+        }
     }
 
     fn ranks(&self) -> &[Slot<T::Channel>] {

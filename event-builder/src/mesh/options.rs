@@ -2,6 +2,7 @@
 
 use evfab_api::Address;
 
+use crate::Error;
 use crate::link::LinkOptions;
 
 /// Who belongs to a mesh, and what all of them must agree on.
@@ -73,6 +74,27 @@ impl MeshOptions {
     /// Gives the link to each rank its own sizes, and makes none where there is `None`.
     pub(crate) fn links(self, links: Vec<Option<LinkOptions>>) -> Self {
         Self { links: Some(links), ..self }
+    }
+
+    pub(crate) fn holding_finish(self) -> Self {
+        Self { link: self.link.holding_finish(), ..self }
+    }
+
+    pub(crate) fn rank(&self) -> usize {
+        self.rank
+    }
+
+    pub(crate) fn ranks(&self) -> usize {
+        self.addresses.len()
+    }
+
+    pub(crate) fn own_address(&self) -> Result<Address, Error> {
+        self.problem()
+            .map_or_else(|| Ok(self.addresses[self.rank].clone()), |it| Err(Error::Config(it)))
+    }
+
+    pub(crate) fn links_to(&self, rank: usize) -> bool {
+        rank < self.ranks() && self.link_to(rank).is_some()
     }
 
     pub(super) fn link_to(&self, rank: usize) -> Option<LinkOptions> {

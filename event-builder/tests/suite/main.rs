@@ -6,6 +6,7 @@ mod control;
 mod detector;
 mod fabric;
 mod failures;
+mod handles;
 mod ids;
 mod link;
 mod lseb;
