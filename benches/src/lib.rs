@@ -1,10 +1,13 @@
 //! What the benchmarks share.
 
 #[allow(unsafe_code)]
+mod c_calls;
+#[allow(unsafe_code)]
 mod null;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
+pub use c_calls::through_c;
 use evfab_api::prelude::*;
 use evfab_api::provider::Engine;
 use evfab_api::{Buffer, ConnectOptions, Pool, TransportOptions};

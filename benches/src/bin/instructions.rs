@@ -22,7 +22,7 @@ const LARGE: usize = 4096;
 
 type Case = (&'static str, fn(usize));
 
-const CASES: [Case; 13] = [
+const CASES: [Case; 15] = [
     ("inject", |repeats| polled(&null(), 1, SMALL, repeats, send)),
     ("inject-500", |repeats| polled(&null(), MANY, SMALL, repeats, send)),
     ("send", |repeats| polled(&null(), 1, LARGE, repeats, send)),
@@ -34,6 +34,8 @@ const CASES: [Case; 13] = [
     ("send-erased", |repeats| polled(&black_box(erase(null())), 1, LARGE, repeats, send)),
     ("receive-erased", |repeats| polled(&black_box(erase(null())), 1, LARGE, repeats, receive)),
     ("empty-erased", |repeats| empty(&black_box(erase(null())), 1, repeats)),
+    ("send-c", |repeats| evfab_benches::through_c(LARGE, repeats, true)),
+    ("receive-c", |repeats| evfab_benches::through_c(LARGE, repeats, false)),
     ("send-async", |repeats| {
         awaited(repeats, async |channel, pool| drop(channel.send(message(pool)).await.unwrap()));
     }),
