@@ -3,12 +3,10 @@
  * `batches` is a stream whose sender copies fragments into a few buffers, as a link does.
  * usage: bare pingpong|stream|batches PROVIDER SIZE SECONDS [LOCAL_IP]      build: cc -O2 bare.c -lfabric */
 #include "connection.h"
-#include "histogram.h"
-#include <sched.h>
+#include "timing.h"
 #include <signal.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
-#include <time.h>
 #include <unistd.h>
 
 enum { BATCH = 64, INJECT_RUN = 31, WINDOW_BYTES = 2 << 20, PATIENCE_SECONDS = 30 };
@@ -17,23 +15,6 @@ enum { FRAGMENT = 200, BATCH_BUFFERS = 4 };
 static struct connection link_;
 static size_t size, window;
 static int is_rdm, can_inject, batches;
-
-static int64_t now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1000000000 + time.tv_nsec;
-}
-
-static void pin(int to_last) {
-    cpu_set_t set;
-    int chosen = -1;
-    sched_getaffinity(0, sizeof set, &set);
-    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++)
-        if (CPU_ISSET(cpu, &set) && (to_last || chosen < 0)) chosen = cpu;
-    CPU_ZERO(&set);
-    CPU_SET(chosen, &set);
-    sched_setaffinity(0, sizeof set, &set);
-}
 
 static char *slot(size_t index) { return link_.memory + index * size; }
 
@@ -77,9 +58,7 @@ static void drive_pingpong(int64_t duration) {
         record(&trips, time - last);
         last = time;
     }
-    printf("{\"size\":%zu,\"round_trips\":%ld,\"half_rtt_us\":%.4f,\"p50_us\":%.4f,\"p99_us\":%.4f,\"p999_us\":%.4f}\n",
-           size, trips.total, (last - start) / 2e3 / trips.total,
-           quantile(&trips, 0.5) / 2e3, quantile(&trips, 0.99) / 2e3, quantile(&trips, 0.999) / 2e3);
+    print_round_trips(&trips, size, last - start);
 }
 
 /* Connectionless providers buffer injected messages without bound, so the receiver sends a credit

@@ -20,9 +20,9 @@ pub fn through_c(size: usize, repeats: usize, sends: bool) {
     let (mut pool, mut channel) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     let (take, send, receive, poll, release) = black_box((
         evfab_pool_take as extern "C" fn(_) -> *mut evfab_buffer,
-        evfab_send as extern "C" fn(_, _, _, _) -> _,
-        evfab_receive as extern "C" fn(_, _, _) -> _,
-        evfab_poll_sized as unsafe extern "C" fn(_, _, _, _) -> _,
+        evfab_send as extern "C" fn(_, _, usize, u64) -> _,
+        evfab_receive as extern "C" fn(_, _, u64) -> _,
+        evfab_poll_sized as unsafe extern "C" fn(_, _, usize, usize) -> _,
         evfab_buffer_release as unsafe extern "C" fn(_) -> _,
     ));
     // SAFETY: it keeps to the header, and checks that each object was made.
