@@ -21,7 +21,7 @@ use crate::sync::lock;
 
 /// Tokio's timers fire at whole milliseconds since its start.
 const TICK: Duration = Duration::from_millis(1);
-/// If no task has woken by then, none ever will.
+/// A task that sleeps this long counts as one that never wakes.
 const FOR_EVER: Duration = Duration::from_secs(365 * 86_400);
 
 /// What tokio's hooks tell the loop.
@@ -62,10 +62,11 @@ async fn keep_in_step(runtime: &Runtime, hooks: &Hooks) -> ! {
         match runtime.next_work() {
             Some(due) if due <= next_tick => runtime.run_instant(next_tick),
             due => {
-                let until = due.map_or(next_tick + FOR_EVER, last_tick);
+                let until = due.map_or(next_tick + 2 * FOR_EVER, last_tick);
                 let timer = tokio::time::sleep_until(origin + (until - start));
                 futures_lite::future::or(timer, hooks.next(true)).await;
-                if due.is_none() && tokios_now() >= until {
+                // Tokio stops short of a far timer, at the start of its wheel's slot.
+                if due.is_none() && tokios_now() - runtime.now() > FOR_EVER {
                     runtime.fail_as_deadlock();
                 }
                 runtime.pass_time(tokios_now());

@@ -40,6 +40,48 @@
 // many, or a negative code. See evfab_poll_sized.
 #define evfab_poll(transport, events, capacity) evfab_poll_sized(transport, events, capacity, sizeof(evfab_event))
 
+// A timeout or a time that never comes.
+#define EVFAB_FOREVER UINT64_MAX
+
+// For a thread that never sleeps, which is faster on tcp. Sleeping then goes in short steps.
+#define EVFAB_OPEN_BUSY_POLL 1
+
+// Withholds RMA, so that no memory can be opened to peers.
+#define EVFAB_OPEN_NO_RMA 2
+
+// RMA reads and writes.
+#define EVFAB_CAN_RMA 1
+
+// evfab_wait_fd gives a descriptor. The simulator has none.
+#define EVFAB_CAN_WAIT_FD 2
+
+// The provider itself ends a sleep. Without this, an event can be up to 10 ms late.
+#define EVFAB_CAN_WAKE 4
+
+// A receiver that posts no receives stalls its sender.
+#define EVFAB_CAN_BACK_PRESSURE 8
+
+// The data of a rejection reaches the connecting side.
+#define EVFAB_CAN_REJECT_DATA 16
+
+// A rejection without data is told apart from a port with no listener.
+#define EVFAB_CAN_EMPTY_REJECT 32
+
+// EVFAB_EVENT_DEREGISTERED also waits for every RMA that had begun.
+#define EVFAB_CAN_FINAL_DEREGISTRATION 64
+
+// As the source of sends and writes.
+#define EVFAB_ACCESS_SEND 1
+
+// As the destination of receives and reads.
+#define EVFAB_ACCESS_RECEIVE 2
+
+// By a peer's reads.
+#define EVFAB_ACCESS_REMOTE_READ 4
+
+// By a peer's writes.
+#define EVFAB_ACCESS_REMOTE_WRITE 8
+
 // The event has a sound fragment of every source that is not sparse.
 #define EVFAB_WHOLE 0
 
@@ -93,7 +135,8 @@
 // Records a timeline, for evfab_sim_write_timeline.
 #define EVFAB_SIM_TIMELINE 1
 
-// The program starts afresh whenever its node restarts, until it has returned.
+// The program starts afresh whenever its node restarts, until it has returned. So a run waits for that restart,
+// and is a deadlock if none comes.
 #define EVFAB_PROGRAM_RESTARTS 1
 
 // evfab_sim_run does not wait for the program, as for a server that never ends.
@@ -101,48 +144,6 @@
 
 // The sweep does not print its report, which is still the last error's message.
 #define EVFAB_SWEEP_QUIET 1
-
-// A timeout or a time that never comes.
-#define EVFAB_FOREVER UINT64_MAX
-
-// For a thread that never sleeps, which is faster on tcp. Sleeping then goes in short steps.
-#define EVFAB_OPEN_BUSY_POLL 1
-
-// Withholds RMA, so that no memory can be opened to peers.
-#define EVFAB_OPEN_NO_RMA 2
-
-// RMA reads and writes.
-#define EVFAB_CAN_RMA 1
-
-// evfab_wait_fd gives a descriptor. The simulator has none.
-#define EVFAB_CAN_WAIT_FD 2
-
-// The provider itself ends a sleep. Without this, an event can be up to 10 ms late.
-#define EVFAB_CAN_WAKE 4
-
-// A receiver that posts no receives stalls its sender.
-#define EVFAB_CAN_BACK_PRESSURE 8
-
-// The data of a rejection reaches the connecting side.
-#define EVFAB_CAN_REJECT_DATA 16
-
-// A rejection without data is told apart from a port with no listener.
-#define EVFAB_CAN_EMPTY_REJECT 32
-
-// EVFAB_EVENT_DEREGISTERED also waits for every RMA that had begun.
-#define EVFAB_CAN_FINAL_DEREGISTRATION 64
-
-// As the source of sends and writes.
-#define EVFAB_ACCESS_SEND 1
-
-// As the destination of receives and reads.
-#define EVFAB_ACCESS_RECEIVE 2
-
-// By a peer's reads.
-#define EVFAB_ACCESS_REMOTE_READ 4
-
-// By a peer's writes.
-#define EVFAB_ACCESS_REMOTE_WRITE 8
 
 // A listening port.
 typedef struct evfab_acceptor evfab_acceptor;
@@ -213,6 +214,174 @@ typedef struct evfab_waker evfab_waker;
 
 // EVFAB_OK, or a negative code. Later releases may add codes.
 typedef int32_t evfab_status;
+
+// What to open. What is left out, evfab picks.
+typedef struct evfab_options {
+    // Set by EVFAB_INIT.
+    size_t struct_size;
+    // libfabric's provider, such as "verbs", "tcp", "tcp:rdm" or "shm".
+    const char *provider;
+    // A device ("mlx5_0"), a network interface ("ib0") or a local IP address.
+    const char *device;
+    // The file of libfabric, in place of the system's.
+    const char *library;
+    // The class of service, such as "dscp:26".
+    const char *traffic_class;
+    // Sends, writes and reads in flight on one channel. Default 128.
+    size_t send_depth;
+    // Receives posted on one channel. Default 128.
+    size_t receive_depth;
+    // Operations in flight on all channels. Default 65,536.
+    size_t in_flight;
+    // EVFAB_OPEN_ flags.
+    uint64_t flags;
+} evfab_options;
+
+// What a transport runs on, and its limits. Its strings last as long as the transport.
+typedef struct evfab_info {
+    // Set by EVFAB_INIT.
+    size_t struct_size;
+    // Such as "verbs", "tcp" or "sim".
+    const char *backend;
+    // The device or interface, or "".
+    const char *device;
+    // The IP address for a run on this host alone.
+    const char *local_ip;
+    // EVFAB_CAN_ flags.
+    uint64_t capabilities;
+    // Bytes in one message, read or write.
+    size_t message_size;
+    // Bytes of connect, accept or reject data.
+    size_t connect_data;
+    // Parts in one operation.
+    size_t parts;
+    // Sends, writes and reads in flight on one channel.
+    size_t send_depth;
+    // Receives posted on one channel.
+    size_t receive_depth;
+    // Messages up to this size are copied when they are posted.
+    size_t inject_size;
+} evfab_info;
+
+// What an event reports. Later releases may add kinds, but only for calls that they add.
+typedef uint32_t evfab_event_kind;
+
+// Something that has happened. Fields that its kind does not use are 0.
+typedef struct evfab_event {
+    // What has happened.
+    evfab_event_kind kind;
+    // Whether it went well. After an operation has failed, its channel closes.
+    evfab_status status;
+    // What you gave to the channel, the acceptor, the timer or the deregistration.
+    uint64_t context;
+    // What you gave to the operation.
+    uint64_t token;
+    // The operation's bytes.
+    size_t len;
+    // The operation's buffer, also after a failure. It is yours again: post it or release it.
+    struct evfab_buffer *buffer;
+    // Those of the bytes that are in the buffer. Only an operation of several parts has others.
+    size_t buffer_len;
+    // It is yours: accept, reject or free it.
+    struct evfab_request *request;
+    // The details of a failure. It lasts until the next poll.
+    const struct evfab_error *error;
+} evfab_event;
+
+// Names a timer, to cancel it.
+typedef struct evfab_timer {
+    // When it fires.
+    uint64_t due;
+    // Tells timers with the same time apart.
+    uint64_t serial;
+} evfab_timer;
+
+// One piece of an operation's memory: a buffer, or a range of a region. An operation has at most one
+// buffer, which it takes as evfab_send does.
+typedef struct evfab_part {
+    // A buffer, from its first byte; or NULL.
+    struct evfab_buffer *buffer;
+    // A region; or NULL.
+    const struct evfab_region *region;
+    // Where the range begins in the region.
+    size_t offset;
+    // Its bytes.
+    size_t len;
+} evfab_part;
+
+// What a peer needs to read or write a region. You can also fill it in for memory that plain libfabric has registered.
+typedef struct evfab_remote_handle {
+    // The provider's key.
+    uint64_t key;
+    // What the provider calls the first byte: 0, or its virtual address.
+    uint64_t base;
+    // The region's bytes.
+    uint64_t size;
+    // Its remote rights, as EVFAB_ACCESS_ flags.
+    uint64_t access;
+} evfab_remote_handle;
+
+// How to connect or to accept.
+typedef struct evfab_channel_options {
+    // Set by EVFAB_INIT.
+    size_t struct_size;
+    // Comes back in every event of the channel, until its EVFAB_EVENT_CLOSED.
+    uint64_t context;
+    // What the peer is told: at most the `connect_data` of evfab_info, which is 55 bytes on verbs.
+    const void *data;
+    // Its bytes.
+    size_t data_len;
+    // How long it may take, retries included. Default 10 s.
+    uint64_t timeout_ns;
+    // For connecting: tries again until the timeout, at most this far apart. By default it tries once.
+    uint64_t retry_ns;
+} evfab_channel_options;
+
+// Traffic. Messages and bytes count operations that ended well.
+typedef struct evfab_counters {
+    // Set by EVFAB_INIT.
+    size_t struct_size;
+    // Messages sent.
+    uint64_t messages_sent;
+    // Messages received.
+    uint64_t messages_received;
+    // Bytes in the messages sent.
+    uint64_t bytes_sent;
+    // Bytes in the messages received.
+    uint64_t bytes_received;
+    // Messages that arrived after evfab_close and found no receive.
+    uint64_t messages_discarded;
+    // Bytes written to peers.
+    uint64_t bytes_written;
+    // Bytes read from peers.
+    uint64_t bytes_read;
+    // Operations that ended with an error.
+    uint64_t failed_operations;
+    // Operations refused with EVFAB_QUEUE_FULL.
+    uint64_t stalls;
+    // Sends, writes and reads that have not ended.
+    uint64_t sends_in_flight;
+    // Receives that have not ended.
+    uint64_t receives_posted;
+} evfab_counters;
+
+// The memory to register.
+typedef struct evfab_region_options {
+    // Set by EVFAB_INIT.
+    size_t struct_size;
+    // Your own memory, at any alignment. For NULL, evfab allocates zeroed memory and frees it.
+    void *data;
+    // Its bytes.
+    size_t len;
+    // EVFAB_ACCESS_ flags; at least one.
+    uint64_t access;
+    // Called once with `user` when nothing can touch your memory any more, also if registering fails
+    // for another reason than `struct_size`. That is the place to free it. It runs on any thread, and must
+    // not call evfab. Without it, keep the memory until you have freed the transport, and its node if it has one.
+    void (*release)(void *user);
+    // For `release`.
+    void *user;
+} evfab_region_options;
 
 // One source's part of an event, where it was received. Its payload may have any alignment.
 typedef struct evfab_fragment {
@@ -370,7 +539,7 @@ typedef struct evfab_sink_callbacks {
     evfab_status (*start_run)(void *user, uint64_t run_number);
     // Called at the end of each run that it started.
     evfab_status (*end_run)(void *user);
-    // Called once when the sink is freed, also if it could not be made.
+    // Called once when the sink is freed, also if it could not be made from a valid `struct_size`.
     void (*destroy)(void *user);
 } evfab_sink_callbacks;
 
@@ -388,7 +557,7 @@ typedef struct evfab_source_callbacks {
     evfab_status (*start_run)(void *user, uint64_t run_number);
     // Called at the end of each run that it started.
     evfab_status (*end_run)(void *user);
-    // Called once when the source is freed, also if it could not be made.
+    // Called once when the source is freed, also if it could not be made from a valid `struct_size`.
     void (*destroy)(void *user);
     // EVFAB_SOURCE_ flags.
     uint64_t flags;
@@ -450,172 +619,6 @@ typedef struct evfab_sweep_options {
 // Adds nodes and programs to a new simulation, runs it and checks the outcome. The simulation is only lent.
 // It must keep nothing from one call to the next that changes what it does.
 typedef evfab_status (*evfab_test)(struct evfab_sim *sim, void *user);
-
-// What to open. What is left out, evfab picks.
-typedef struct evfab_options {
-    // Set by EVFAB_INIT.
-    size_t struct_size;
-    // libfabric's provider, such as "verbs", "tcp", "tcp:rdm" or "shm".
-    const char *provider;
-    // A device ("mlx5_0"), a network interface ("ib0") or a local IP address.
-    const char *device;
-    // The file of libfabric, in place of the system's.
-    const char *library;
-    // The class of service, such as "dscp:26".
-    const char *traffic_class;
-    // Sends, writes and reads in flight on one channel. Default 128.
-    size_t send_depth;
-    // Receives posted on one channel. Default 128.
-    size_t receive_depth;
-    // Operations in flight on all channels. Default 65,536.
-    size_t in_flight;
-    // EVFAB_OPEN_ flags.
-    uint64_t flags;
-} evfab_options;
-
-// What a transport runs on, and its limits. Its strings last as long as the transport.
-typedef struct evfab_info {
-    // Set by EVFAB_INIT.
-    size_t struct_size;
-    // Such as "verbs", "tcp" or "sim".
-    const char *backend;
-    // The device or interface, or "".
-    const char *device;
-    // The IP address for a run on this host alone.
-    const char *local_ip;
-    // EVFAB_CAN_ flags.
-    uint64_t capabilities;
-    // Bytes in one message, read or write.
-    size_t message_size;
-    // Bytes of connect, accept or reject data.
-    size_t connect_data;
-    // Parts in one operation.
-    size_t parts;
-    // Sends, writes and reads in flight on one channel.
-    size_t send_depth;
-    // Receives posted on one channel.
-    size_t receive_depth;
-    // Messages up to this size are copied when they are posted.
-    size_t inject_size;
-} evfab_info;
-
-// What an event reports. Later releases may add kinds, but only for calls that they add.
-typedef uint32_t evfab_event_kind;
-
-// Something that has happened. Fields that its kind does not use are 0.
-typedef struct evfab_event {
-    // What has happened.
-    evfab_event_kind kind;
-    // Whether it went well. After an operation has failed, its channel closes.
-    evfab_status status;
-    // What you gave to the channel, the acceptor, the timer or the deregistration.
-    uint64_t context;
-    // What you gave to the operation.
-    uint64_t token;
-    // The operation's bytes.
-    size_t len;
-    // The operation's buffer, also after a failure. It is yours again: post it or release it.
-    struct evfab_buffer *buffer;
-    // It is yours: accept, reject or free it.
-    struct evfab_request *request;
-    // The details of a failure. It lasts until the next poll.
-    const struct evfab_error *error;
-} evfab_event;
-
-// Names a timer, to cancel it.
-typedef struct evfab_timer {
-    // When it fires.
-    uint64_t due;
-    // Tells timers with the same time apart.
-    uint64_t serial;
-} evfab_timer;
-
-// One piece of an operation's memory: a buffer, or a range of a region. An operation has at most one
-// buffer, which it takes as evfab_send does.
-typedef struct evfab_part {
-    // A buffer, from its first byte; or NULL.
-    struct evfab_buffer *buffer;
-    // A region; or NULL.
-    const struct evfab_region *region;
-    // Where the range begins in the region.
-    size_t offset;
-    // Its bytes.
-    size_t len;
-} evfab_part;
-
-// What a peer needs to read or write a region. You can also fill it in for memory that plain libfabric has registered.
-typedef struct evfab_remote_handle {
-    // The provider's key.
-    uint64_t key;
-    // What the provider calls the first byte: 0, or its virtual address.
-    uint64_t base;
-    // The region's bytes.
-    uint64_t size;
-    // Its remote rights, as EVFAB_ACCESS_ flags.
-    uint64_t access;
-} evfab_remote_handle;
-
-// How to connect or to accept.
-typedef struct evfab_channel_options {
-    // Set by EVFAB_INIT.
-    size_t struct_size;
-    // Comes back in every event of the channel, until its EVFAB_EVENT_CLOSED.
-    uint64_t context;
-    // What the peer is told: at most the `connect_data` of evfab_info, which is 55 bytes on verbs.
-    const void *data;
-    // Its bytes.
-    size_t data_len;
-    // How long it may take, retries included. Default 10 s.
-    uint64_t timeout_ns;
-    // For connecting: tries again until the timeout, at most this far apart. By default it tries once.
-    uint64_t retry_ns;
-} evfab_channel_options;
-
-// Traffic. Messages and bytes count operations that ended well.
-typedef struct evfab_counters {
-    // Set by EVFAB_INIT.
-    size_t struct_size;
-    // Messages sent.
-    uint64_t messages_sent;
-    // Messages received.
-    uint64_t messages_received;
-    // Bytes in the messages sent.
-    uint64_t bytes_sent;
-    // Bytes in the messages received.
-    uint64_t bytes_received;
-    // Messages that arrived after evfab_close and found no receive.
-    uint64_t messages_discarded;
-    // Bytes written to peers.
-    uint64_t bytes_written;
-    // Bytes read from peers.
-    uint64_t bytes_read;
-    // Operations that ended with an error.
-    uint64_t failed_operations;
-    // Operations refused with EVFAB_QUEUE_FULL.
-    uint64_t stalls;
-    // Sends, writes and reads that have not ended.
-    uint64_t sends_in_flight;
-    // Receives that have not ended.
-    uint64_t receives_posted;
-} evfab_counters;
-
-// The memory to register.
-typedef struct evfab_region_options {
-    // Set by EVFAB_INIT.
-    size_t struct_size;
-    // Your own memory, at any alignment. For NULL, evfab allocates zeroed memory and frees it.
-    void *data;
-    // Its bytes.
-    size_t len;
-    // EVFAB_ACCESS_ flags; at least one.
-    uint64_t access;
-    // Called once with `user` when nothing can touch your memory any more, also if registering fails. That
-    // is the place to free it. It runs on any thread, and must not call evfab. Without it, keep the memory
-    // until you have freed the transport.
-    void (*release)(void *user);
-    // For `release`.
-    void *user;
-} evfab_region_options;
 
 // Success.
 #define EVFAB_OK 0
@@ -692,7 +695,7 @@ typedef struct evfab_region_options {
 // The object belongs to another thread.
 #define EVFAB_WRONG_THREAD -40
 
-// The buffer is posted, or was released.
+// The buffer is posted, or was released. After evfab_pool_free, such a use is no longer detected.
 #define EVFAB_NOT_YOURS -41
 
 // evfab has a bug. Free the objects that the call used.
@@ -771,267 +774,6 @@ typedef struct evfab_region_options {
 extern "C" {
 #endif // __cplusplus
 
-// The number of its run.
-uint64_t evfab_block_run_number(const struct evfab_block *block);
-
-// How many events it has: at least 1.
-size_t evfab_block_event_count(const struct evfab_block *block);
-
-// Whether all its events are whole.
-bool evfab_block_is_whole(const struct evfab_block *block);
-
-// Fills `out`, which you have made with EVFAB_INIT, with the event at `index`. Ids ascend with the index.
-evfab_status evfab_block_event(const struct evfab_block *block, size_t index, struct evfab_built_event *out);
-
-// Says that its events are dealt with, and frees its buffers for new ones.
-void evfab_block_free(struct evfab_block *block);
-
-// Frees it unused, so that its builder counts the events as lost. The run goes on.
-void evfab_block_abandon(struct evfab_block *block);
-
-// Like evfab_block_abandon, for a sink that has failed on another thread. Its node leaves the run with `message`.
-void evfab_block_fail(struct evfab_block *block,
-                      const char *message);
-
-// Checks the settings, and gives them for evfab_config_free.
-evfab_status evfab_config_new(const struct evfab_run_options *options, struct evfab_config **out);
-
-// Reads the TOML file that describes a run, and gives its settings for evfab_config_free. Your program can
-// then be one node of a run whose others are `evfab events --run FILE`. The keys for backends, sources
-// and sinks are left to you.
-evfab_status evfab_config_load(const char *path, struct evfab_config **out);
-
-// Like evfab_config_load, for the text of such a file.
-evfab_status evfab_config_parse(const char *text, struct evfab_config **out);
-
-// How many nodes the run has.
-size_t evfab_config_rank_count(const struct evfab_config *config);
-
-// The EVFAB_RANK_ flags of a rank, with both roles set if it has both; 0 if there is no such rank.
-uint64_t evfab_config_rank_flags(const struct evfab_config *config, size_t rank);
-
-// The rank of the node that has this `name` in the description.
-evfab_status evfab_config_rank_named(const struct evfab_config *config, const char *name, size_t *out);
-
-// Frees the settings. What was made with them does not need them.
-void evfab_config_free(struct evfab_config *config);
-
-// Makes the sink that writes the run files of `rank` to `folder`, for evfab_node_new or evfab_sink_free. Nothing
-// is ever overwritten. In a simulated program the simulation waits for the disk, so a seed gives the same run.
-evfab_status evfab_sink_files(const struct evfab_config *config,
-                              size_t rank,
-                              const char *folder,
-                              const struct evfab_file_options *options,
-                              struct evfab_sink **out);
-
-// Opens a run file or a folder of them, for evfab_recording_free. Unless `run_number` is NULL, the files of
-// other runs are left out.
-evfab_status evfab_recording_open(const char *path, const uint64_t *run_number, struct evfab_recording **out);
-
-// Gives the next block by run and id, for evfab_block_free, or NULL after the last. EVFAB_DAMAGED says where
-// something is wrong; call it again for the blocks that follow.
-evfab_status evfab_recording_next(const struct evfab_recording *recording, struct evfab_block **out);
-
-// Gives a copy of `config` with the recording's ids, sizes and checksums, for evfab_config_free. Its sources
-// must have the recorded ranks.
-evfab_status evfab_recording_config(const struct evfab_recording *recording,
-                                    const struct evfab_config *config,
-                                    struct evfab_config **out);
-
-// Makes the source that supplies the recorded fragments of `rank` again, for evfab_node_new or
-// evfab_source_free. With `events_per_second` of 0 they come as fast as they are taken.
-evfab_status evfab_source_replay(const struct evfab_recording *recording,
-                                 size_t rank,
-                                 uint64_t events_per_second,
-                                 struct evfab_source **out);
-
-// Closes its files. Its blocks and sources stay usable.
-void evfab_recording_free(struct evfab_recording *recording);
-
-// Listens, registers the run's memory, and gives a node for evfab_node_free. It takes `source` and `sink`,
-// also if it fails; pass NULL for the one that its role does not need.
-//
-// From now until it is freed, the node polls the transport, which must have no channels. You can still
-// register memory with that, wait on it, and free it.
-evfab_status evfab_node_new(const struct evfab_transport *transport,
-                            const struct evfab_config *config,
-                            size_t rank,
-                            struct evfab_source *source,
-                            struct evfab_sink *sink,
-                            const struct evfab_node_options *options,
-                            struct evfab_node **out);
-
-// Works and sleeps until the run is over.
-evfab_status evfab_node_run(const struct evfab_node *node);
-
-// Does a bounded amount of work, for a loop of your own, and never blocks. It gives an EVFAB_STEP_ value or a
-// negative code. After EVFAB_STEP_IDLE you may sleep on the transport.
-int evfab_node_step(const struct evfab_node *node);
-
-// With EVFAB_NODE_KEEP_LINKS: keeps the links alive until any node starts a run. It gives 1 with that run's
-// number in `run_number`, which may be NULL; 0 once the links are closed; or a negative code.
-int evfab_node_next_run(const struct evfab_node *node, uint64_t *run_number);
-
-// From any thread: ends the run on all nodes, after the last event that any source has read. After
-// `limit_ns` they drop what they hold, and count it as lost; with EVFAB_FOREVER nothing is lost.
-evfab_status evfab_node_stop(const struct evfab_node *node, uint64_t limit_ns);
-
-// From any thread: has this node leave the run without loss, while the others go on.
-evfab_status evfab_node_retire(const struct evfab_node *node);
-
-// From any thread: stops the current run, and has evfab_node_next_run start this one on all nodes.
-evfab_status evfab_node_start_run(const struct evfab_node *node, uint64_t run_number);
-
-// From any thread: stops the current run, and tells all nodes that none follows.
-evfab_status evfab_node_close(const struct evfab_node *node);
-
-// From any thread: fills `out`, which you have made with EVFAB_INIT. The counts are a millisecond old at
-// most, and final after a run.
-evfab_status evfab_node_stats(const struct evfab_node *node, struct evfab_stats *out);
-
-// Frees the node with its source and its sink. To the others, a node that is freed during a run has died.
-evfab_status evfab_node_free(struct evfab_node *node);
-
-// Makes the sink that hands each block of `rank` to one consumer of `name`, without a copy. It is for
-// evfab_node_new or evfab_sink_free. In a simulated program, the simulation waits up to a minute for each.
-evfab_status evfab_sink_publish(const struct evfab_config *config,
-                                size_t rank,
-                                const char *name,
-                                uint64_t flags,
-                                struct evfab_sink **out);
-
-// Waits up to `timeout_ns` for the first builder that publishes `name`, and gives a consumer for
-// evfab_consumer_free. Without flags it is a worker: each block goes to one of those, in the builder's memory.
-evfab_status evfab_consumer_connect(const char *name,
-                                    uint64_t flags,
-                                    uint64_t timeout_ns,
-                                    struct evfab_consumer **out);
-
-// Gives the next block, for evfab_block_free, or NULL once every builder has gone. After EVFAB_TIMED_OUT, and
-// after an error of one builder such as EVFAB_NODE_DIED, you can go on. Blocks that a worker holds when its
-// process ends count as lost.
-evfab_status evfab_consumer_next(const struct evfab_consumer *consumer,
-                                 uint64_t timeout_ns,
-                                 struct evfab_block **out);
-
-// Leaves. Blocks that you hold stay readable.
-void evfab_consumer_free(struct evfab_consumer *consumer);
-
-// Makes the source of `rank` that sends what a producer of `name` writes, for evfab_node_new on the same
-// transport or for evfab_source_free.
-evfab_status evfab_source_producers(const struct evfab_transport *transport,
-                                    const struct evfab_config *config,
-                                    size_t rank,
-                                    const char *name,
-                                    struct evfab_source **out);
-
-// Waits up to `timeout_ns` for the source of `rank` that takes producers of `name`, and for its run. It gives a
-// producer for evfab_producer_finish or evfab_producer_free.
-evfab_status evfab_producer_connect(const char *name,
-                                    size_t rank,
-                                    uint64_t timeout_ns,
-                                    struct evfab_producer **out);
-
-// The lowest id that it can still push.
-uint64_t evfab_producer_next_id(const struct evfab_producer *producer);
-
-// Copies the payload of `id` into the ring. Ids must ascend. While the ring is full it waits, and after
-// `timeout_ns` it gives EVFAB_TIMED_OUT with nothing written.
-evfab_status evfab_producer_push(const struct evfab_producer *producer,
-                                 uint64_t id,
-                                 const void *payload,
-                                 size_t len,
-                                 uint64_t timeout_ns);
-
-// Says that it has no fragment below `id`.
-evfab_status evfab_producer_skip_to(const struct evfab_producer *producer, uint64_t id);
-
-// Ends the source's data, and waits until the source has taken all of it. It frees the producer, also if it fails.
-evfab_status evfab_producer_finish(struct evfab_producer *producer);
-
-// Leaves without finishing, so that another producer can follow. What it has pushed is still sent.
-void evfab_producer_free(struct evfab_producer *producer);
-
-// Gives a ring for evfab_ring_free, over `len` bytes at `offset` in a region of the node's transport. At most
-// `max_in_flight` payloads are out at a time.
-evfab_status evfab_ring_new(const struct evfab_region *region,
-                            size_t offset,
-                            size_t len,
-                            size_t max_in_flight,
-                            struct evfab_ring **out);
-
-// The position up to which the writer may use the memory again.
-uint64_t evfab_ring_free_position(const struct evfab_ring *ring);
-
-// Sends the ring's next `len` bytes from where they are, as the payload of `id`. That is a message of its
-// own, so it suits large fragments. `overlap` more bytes go with it, with which the next payload begins again.
-// After EVFAB_FULL, EVFAB_TOO_LONG or EVFAB_EXHAUSTED the bytes are still next; after EVFAB_LATE they are skipped.
-evfab_status evfab_packer_attach(struct evfab_packer *packer,
-                                 uint64_t id,
-                                 const struct evfab_ring *ring,
-                                 size_t len,
-                                 size_t overlap);
-
-// Frees the ring. Payloads that are in flight keep their region.
-void evfab_ring_free(struct evfab_ring *ring);
-
-// Makes a sink of your own, for evfab_node_new or evfab_sink_free.
-evfab_status evfab_sink_new(const struct evfab_sink_callbacks *callbacks, struct evfab_sink **out);
-
-// Makes a sink that gives every block to two others, without a copy. It takes both, also if it fails. The
-// slower sets the pace, and an event that either loses counts as lost.
-evfab_status evfab_sink_tee(struct evfab_sink *first, struct evfab_sink *second, struct evfab_sink **out);
-
-// Frees a sink that no node has taken.
-void evfab_sink_free(struct evfab_sink *sink);
-
-// Makes a source of your own, for evfab_node_new or evfab_source_free.
-evfab_status evfab_source_new(const struct evfab_source_callbacks *callbacks, struct evfab_source **out);
-
-// Makes a source of made-up payloads, for evfab_node_new or evfab_source_free. Their lengths have this mean
-// and deviation. With `events_per_second` of 0 they come as fast as they are taken.
-evfab_status evfab_source_generator(size_t mean,
-                                    size_t std_dev,
-                                    uint64_t seed,
-                                    uint64_t events_per_second,
-                                    struct evfab_source **out);
-
-// Frees a source that no node has taken.
-void evfab_source_free(struct evfab_source *source);
-
-// The lowest id that it takes. After a failure that can be further on than the last one pushed.
-uint64_t evfab_packer_next_id(const struct evfab_packer *packer);
-
-// How many more fragments it takes now.
-uint64_t evfab_packer_wanted(const struct evfab_packer *packer);
-
-// The longest payload of a fragment.
-size_t evfab_packer_max_payload(const struct evfab_packer *packer);
-
-// The time on the transport's clock.
-uint64_t evfab_packer_now(const struct evfab_packer *packer);
-
-// Whether the run is stopping, and the ids that it takes are ones that another source has read.
-bool evfab_packer_is_stopping(const struct evfab_packer *packer);
-
-// Copies in the payload of `id`, and says that the source has no fragment before it. After EVFAB_FULL keep
-// the fragment and return; after EVFAB_LATE drop it.
-evfab_status evfab_packer_push(struct evfab_packer *packer, uint64_t id, const void *payload, size_t len);
-
-// Says that the source has no fragment below `id`. A sparse source does so whenever it can, since builders
-// wait for its word on each id.
-evfab_status evfab_packer_skip_to(struct evfab_packer *packer, uint64_t id);
-
-// Says that the source has more at `time`, or when its waker is used; EVFAB_FOREVER for only then. It may be
-// asked earlier.
-evfab_status evfab_packer_wait_until(struct evfab_packer *packer, uint64_t time);
-
-// Says that the source has no more in this run.
-evfab_status evfab_packer_end(struct evfab_packer *packer);
-
-// Gives a waker for evfab_waker_free, which has the source asked again.
-evfab_status evfab_packer_waker(const struct evfab_packer *packer, struct evfab_waker **out);
-
 // This thread's last error, or NULL if it has had none. It lasts until the thread's next call that fails.
 const struct evfab_error *evfab_last_error(void);
 
@@ -1052,87 +794,6 @@ evfab_status evfab_fail(const char *message);
 
 // The library's version, such as "0.1.0".
 const char *evfab_version(void);
-
-// Makes a simulation with no nodes, for evfab_sim_free.
-evfab_status evfab_sim_new(const struct evfab_sim_options *options, struct evfab_sim **out);
-
-// Kills its programs as evfab_sim_stop does, and frees it.
-evfab_status evfab_sim_free(struct evfab_sim *sim);
-
-// Adds a host, which the others can reach by `name`. The first has the address 10.0.0.1. A simulation has at
-// most 65,536.
-evfab_status evfab_sim_add_node(const struct evfab_sim *sim, const char *name);
-
-// Changes the network for what is sent from now on.
-evfab_status evfab_sim_set_network(const struct evfab_sim *sim, const struct evfab_network *network);
-
-// Starts a program on a node, with EVFAB_PROGRAM_ flags. It begins when the simulation runs. Keep what `user`
-// points to until evfab_sim_run, evfab_sim_stop or evfab_sim_free has returned.
-evfab_status evfab_sim_spawn(const struct evfab_sim *sim,
-                             const char *node,
-                             evfab_program program,
-                             void *user,
-                             uint64_t flags);
-
-// Runs until every program has returned or was killed, but for those in the background, and then kills the
-// rest. It gives EVFAB_TEST_FAILED at once if a program fails, and on a deadlock or a livelock, whose message
-// says who waits for what.
-evfab_status evfab_sim_run(const struct evfab_sim *sim);
-
-// Runs for this much virtual time, and leaves the programs where they are. It fails as evfab_sim_run does.
-evfab_status evfab_sim_run_for(const struct evfab_sim *sim, uint64_t duration_ns);
-
-// Kills every program, and waits until each has returned.
-evfab_status evfab_sim_stop(const struct evfab_sim *sim);
-
-// The seed, from which your test can draw its own numbers.
-uint64_t evfab_sim_seed(const struct evfab_sim *sim);
-
-// The virtual time, which starts at 0.
-uint64_t evfab_sim_now(const struct evfab_sim *sim);
-
-// A hash of every packet, queue entry, registration and fault so far, with its time.
-uint64_t evfab_sim_trace_hash(const struct evfab_sim *sim);
-
-// Writes the first 1,048,576 entries of the timeline to `path`, as JSON for Perfetto. It needs EVFAB_SIM_TIMELINE.
-evfab_status evfab_sim_write_timeline(const struct evfab_sim *sim,
-                                      const char *path);
-
-// Schedules faults, one on each line as in a plan, such as "crash node=builder at=5ms for=20ms". Their nodes
-// may be added later. The manual's page on the simulator lists them.
-evfab_status evfab_sim_inject(const struct evfab_sim *sim, const char *faults);
-
-// Schedules the faults of the plan in this file, and ignores its seed and its profile.
-evfab_status evfab_sim_apply_plan(const struct evfab_sim *sim, const char *path);
-
-// Draws faults from the seed for the next `period_ns`, on all nodes. By then each has ended, and crashed nodes
-// have restarted. `kinds` has the names of those to draw, such as "busy crash", or is NULL for all.
-evfab_status evfab_sim_chaos(const struct evfab_sim *sim,
-                             uint64_t period_ns,
-                             const char *kinds);
-
-// Kills the node's programs now. Unlike a fault, this is not recorded in the plan.
-evfab_status evfab_sim_crash(const struct evfab_sim *sim, const char *node);
-
-// Starts a node that is down, with its programs that have EVFAB_PROGRAM_RESTARTS.
-evfab_status evfab_sim_restart(const struct evfab_sim *sim, const char *node);
-
-// The seed, the profile and the faults that have struck, as the text of a plan that replays this run. It lasts
-// until the next call of this.
-const char *evfab_sim_plan(const struct evfab_sim *sim);
-
-// Calls `test` for each seed. A run also fails if a program has, or if a transport or registered memory leaks.
-//
-// At the first failure it shrinks the run's faults to the fewest that still fail, which calls `test` again.
-// It then saves their plan, prints to standard error how to replay it, writes the seed to `failed_seed`
-// unless that is NULL, and gives EVFAB_TEST_FAILED.
-//
-// In the environment, EVFAB_SEED=N or EVFAB_SEED=A..B replaces the seeds, EVFAB_PLAN=FILE replays one plan,
-// and EVFAB_TIMELINE=FILE gets the timeline of the last run.
-evfab_status evfab_sim_sweep(const struct evfab_sweep_options *options,
-                             evfab_test test,
-                             void *user,
-                             uint64_t *failed_seed);
 
 // Opens a transport, for evfab_transport_free. In a simulated program it is on that program's node,
 // and only the options' sizes and EVFAB_OPEN_NO_RMA count. Elsewhere it loads libfabric.
@@ -1375,6 +1036,349 @@ evfab_status evfab_wake(const struct evfab_waker *waker);
 
 // Frees a waker.
 void evfab_waker_free(struct evfab_waker *waker);
+
+// The number of its run.
+uint64_t evfab_block_run_number(const struct evfab_block *block);
+
+// How many events it has: at least 1.
+size_t evfab_block_event_count(const struct evfab_block *block);
+
+// Whether all its events are whole.
+bool evfab_block_is_whole(const struct evfab_block *block);
+
+// Fills `out`, which you have made with EVFAB_INIT, with the event at `index`. Ids ascend with the index.
+evfab_status evfab_block_event(const struct evfab_block *block, size_t index, struct evfab_built_event *out);
+
+// Says that its events are dealt with, and frees its buffers for new ones.
+void evfab_block_free(struct evfab_block *block);
+
+// Frees it unused, so that its builder counts the events as lost. The run goes on.
+void evfab_block_abandon(struct evfab_block *block);
+
+// Like evfab_block_abandon, for a sink that has failed on another thread. Its node leaves the run with `message`.
+void evfab_block_fail(struct evfab_block *block,
+                      const char *message);
+
+// Checks the settings, and gives them for evfab_config_free.
+evfab_status evfab_config_new(const struct evfab_run_options *options, struct evfab_config **out);
+
+// Reads the TOML file that describes a run, and gives its settings for evfab_config_free. Your program can
+// then be one node of a run whose others are `evfab events --run FILE`. The keys for backends, sources
+// and sinks are left to you.
+evfab_status evfab_config_load(const char *path, struct evfab_config **out);
+
+// Like evfab_config_load, for the text of such a file.
+evfab_status evfab_config_parse(const char *text, struct evfab_config **out);
+
+// How many nodes the run has.
+size_t evfab_config_rank_count(const struct evfab_config *config);
+
+// The EVFAB_RANK_ flags of a rank, with both roles set if it has both; 0 if there is no such rank.
+uint64_t evfab_config_rank_flags(const struct evfab_config *config, size_t rank);
+
+// The rank of the node that has this `name` in the description.
+evfab_status evfab_config_rank_named(const struct evfab_config *config, const char *name, size_t *out);
+
+// Frees the settings. What was made with them does not need them.
+void evfab_config_free(struct evfab_config *config);
+
+// Makes the sink that writes the run files of `rank` to `folder`, for evfab_node_new or evfab_sink_free. Nothing
+// is ever overwritten. In a simulated program the simulation waits for the disk, so a seed gives the same run.
+evfab_status evfab_sink_files(const struct evfab_config *config,
+                              size_t rank,
+                              const char *folder,
+                              const struct evfab_file_options *options,
+                              struct evfab_sink **out);
+
+// Opens a run file or a folder of them, for evfab_recording_free. Unless `run_number` is NULL, the files of
+// other runs are left out.
+evfab_status evfab_recording_open(const char *path, const uint64_t *run_number, struct evfab_recording **out);
+
+// Gives the next block by run and id, for evfab_block_free, or NULL after the last. EVFAB_DAMAGED says where
+// something is wrong; call it again for the blocks that follow.
+evfab_status evfab_recording_next(const struct evfab_recording *recording, struct evfab_block **out);
+
+// Gives a copy of `config` with the recording's ids, sizes and checksums, for evfab_config_free. Its sources
+// must have the recorded ranks.
+evfab_status evfab_recording_config(const struct evfab_recording *recording,
+                                    const struct evfab_config *config,
+                                    struct evfab_config **out);
+
+// Makes the source that supplies the recorded fragments of `rank` again, for evfab_node_new or
+// evfab_source_free. With `events_per_second` of 0 they come as fast as they are taken.
+evfab_status evfab_source_replay(const struct evfab_recording *recording,
+                                 size_t rank,
+                                 uint64_t events_per_second,
+                                 struct evfab_source **out);
+
+// Closes its files. Its blocks and sources stay usable.
+void evfab_recording_free(struct evfab_recording *recording);
+
+// Listens, registers the run's memory, and gives a node for evfab_node_free. It takes `source` and `sink`,
+// also if it fails; pass NULL for the one that its role does not need.
+//
+// The transport must have no channels, and its events are the node's for good: you get none from it again,
+// not even of a timer or a deregistration. You can still register memory with it, wait on it, and free it.
+evfab_status evfab_node_new(const struct evfab_transport *transport,
+                            const struct evfab_config *config,
+                            size_t rank,
+                            struct evfab_source *source,
+                            struct evfab_sink *sink,
+                            const struct evfab_node_options *options,
+                            struct evfab_node **out);
+
+// Works and sleeps until the run is over.
+evfab_status evfab_node_run(const struct evfab_node *node);
+
+// Does a bounded amount of work, for a loop of your own, and never blocks. It gives an EVFAB_STEP_ value or a
+// negative code. After EVFAB_STEP_IDLE you may sleep on the transport.
+int evfab_node_step(const struct evfab_node *node);
+
+// With EVFAB_NODE_KEEP_LINKS: keeps the links alive until any node starts a run. It gives 1 with that run's
+// number in `run_number`, which may be NULL; 0 once the links are closed; or a negative code.
+int evfab_node_next_run(const struct evfab_node *node, uint64_t *run_number);
+
+// From any thread: ends the run on all nodes, after the last event that any source has read. After
+// `limit_ns` they drop what they hold, and count it as lost; with EVFAB_FOREVER nothing is lost.
+evfab_status evfab_node_stop(const struct evfab_node *node, uint64_t limit_ns);
+
+// From any thread: has this node leave the run without loss, while the others go on.
+evfab_status evfab_node_retire(const struct evfab_node *node);
+
+// From any thread: stops the current run, and has evfab_node_next_run start this one on all nodes.
+evfab_status evfab_node_start_run(const struct evfab_node *node, uint64_t run_number);
+
+// From any thread: stops the current run, and tells all nodes that none follows.
+evfab_status evfab_node_close(const struct evfab_node *node);
+
+// From any thread: fills `out`, which you have made with EVFAB_INIT. The counts are a millisecond old at
+// most, and final after a run.
+evfab_status evfab_node_stats(const struct evfab_node *node, struct evfab_stats *out);
+
+// Frees the node with its source and its sink. To the others, a node that is freed during a run has died.
+evfab_status evfab_node_free(struct evfab_node *node);
+
+// Makes the sink that hands each block of `rank` to one consumer of `name`, without a copy. It is for
+// evfab_node_new or evfab_sink_free. In a simulated program, the simulation waits up to a minute for each.
+evfab_status evfab_sink_publish(const struct evfab_config *config,
+                                size_t rank,
+                                const char *name,
+                                uint64_t flags,
+                                struct evfab_sink **out);
+
+// Waits up to `timeout_ns` for the first builder that publishes `name`, and gives a consumer for
+// evfab_consumer_free. Without flags it is a worker: each block goes to one of those, in the builder's memory.
+evfab_status evfab_consumer_connect(const char *name,
+                                    uint64_t flags,
+                                    uint64_t timeout_ns,
+                                    struct evfab_consumer **out);
+
+// Gives the next block, for evfab_block_free, or NULL once every builder has gone. After EVFAB_TIMED_OUT, and
+// after an error of one builder such as EVFAB_NODE_DIED, you can go on. Blocks that a worker holds when its
+// process ends count as lost.
+evfab_status evfab_consumer_next(const struct evfab_consumer *consumer,
+                                 uint64_t timeout_ns,
+                                 struct evfab_block **out);
+
+// Leaves. Blocks that you hold stay readable.
+void evfab_consumer_free(struct evfab_consumer *consumer);
+
+// Makes the source of `rank` that sends what a producer of `name` writes, for evfab_node_new on the same
+// transport or for evfab_source_free.
+evfab_status evfab_source_producers(const struct evfab_transport *transport,
+                                    const struct evfab_config *config,
+                                    size_t rank,
+                                    const char *name,
+                                    struct evfab_source **out);
+
+// Waits up to `timeout_ns` for the source of `rank` that takes producers of `name`, and for its run. It gives a
+// producer for evfab_producer_finish or evfab_producer_free.
+evfab_status evfab_producer_connect(const char *name,
+                                    size_t rank,
+                                    uint64_t timeout_ns,
+                                    struct evfab_producer **out);
+
+// The lowest id that it can still push.
+uint64_t evfab_producer_next_id(const struct evfab_producer *producer);
+
+// Copies the payload of `id` into the ring. Ids must ascend. While the ring is full it waits, and after
+// `timeout_ns` it gives EVFAB_TIMED_OUT with nothing written.
+evfab_status evfab_producer_push(const struct evfab_producer *producer,
+                                 uint64_t id,
+                                 const void *payload,
+                                 size_t len,
+                                 uint64_t timeout_ns);
+
+// Says that it has no fragment below `id`.
+evfab_status evfab_producer_skip_to(const struct evfab_producer *producer, uint64_t id);
+
+// Ends the source's data, and waits until the source has taken all of it. It frees the producer, also if it fails.
+evfab_status evfab_producer_finish(struct evfab_producer *producer);
+
+// Leaves without finishing, so that another producer can follow. What it has pushed is still sent.
+void evfab_producer_free(struct evfab_producer *producer);
+
+// Gives a ring for evfab_ring_free, over `len` bytes at `offset` in a region of the node's transport. At most
+// `max_in_flight` payloads are out at a time.
+evfab_status evfab_ring_new(const struct evfab_region *region,
+                            size_t offset,
+                            size_t len,
+                            size_t max_in_flight,
+                            struct evfab_ring **out);
+
+// The position up to which the writer may use the memory again.
+uint64_t evfab_ring_free_position(const struct evfab_ring *ring);
+
+// Sends the ring's next `len` bytes from where they are, as the payload of `id`. That is a message of its
+// own, so it suits large fragments, and a source that attaches must not also push. `overlap` more
+// bytes go with it, with which the next payload begins again.
+// After EVFAB_FULL, EVFAB_TOO_LONG or EVFAB_EXHAUSTED the bytes are still next; after EVFAB_LATE they are skipped.
+evfab_status evfab_packer_attach(struct evfab_packer *packer,
+                                 uint64_t id,
+                                 const struct evfab_ring *ring,
+                                 size_t len,
+                                 size_t overlap);
+
+// Frees the ring. Payloads that are in flight keep their region.
+void evfab_ring_free(struct evfab_ring *ring);
+
+// Makes a sink of your own, for evfab_node_new or evfab_sink_free.
+evfab_status evfab_sink_new(const struct evfab_sink_callbacks *callbacks, struct evfab_sink **out);
+
+// Makes a sink that gives every block to two others, without a copy. It takes both, also if it fails. The
+// slower sets the pace, and an event that either loses counts as lost.
+evfab_status evfab_sink_tee(struct evfab_sink *first, struct evfab_sink *second, struct evfab_sink **out);
+
+// Frees a sink that no node has taken.
+void evfab_sink_free(struct evfab_sink *sink);
+
+// Makes a source of your own, for evfab_node_new or evfab_source_free.
+evfab_status evfab_source_new(const struct evfab_source_callbacks *callbacks, struct evfab_source **out);
+
+// Makes a source of made-up payloads, for evfab_node_new or evfab_source_free. Their lengths have this mean
+// and deviation. With `events_per_second` of 0 they come as fast as they are taken.
+evfab_status evfab_source_generator(size_t mean,
+                                    size_t std_dev,
+                                    uint64_t seed,
+                                    uint64_t events_per_second,
+                                    struct evfab_source **out);
+
+// Frees a source that no node has taken.
+void evfab_source_free(struct evfab_source *source);
+
+// The lowest id that it takes. After a failure that can be further on than the last one pushed.
+uint64_t evfab_packer_next_id(const struct evfab_packer *packer);
+
+// How many more fragments it takes now.
+uint64_t evfab_packer_wanted(const struct evfab_packer *packer);
+
+// The longest payload of a fragment.
+size_t evfab_packer_max_payload(const struct evfab_packer *packer);
+
+// The time on the transport's clock.
+uint64_t evfab_packer_now(const struct evfab_packer *packer);
+
+// Whether the run is stopping, and the ids that it takes are ones that another source has read.
+bool evfab_packer_is_stopping(const struct evfab_packer *packer);
+
+// Copies in the payload of `id`, and says that the source has no fragment before it. After EVFAB_FULL keep
+// the fragment and return; after EVFAB_LATE drop it.
+evfab_status evfab_packer_push(struct evfab_packer *packer, uint64_t id, const void *payload, size_t len);
+
+// Says that the source has no fragment below `id`. A sparse source does so whenever it can, since builders
+// wait for its word on each id.
+evfab_status evfab_packer_skip_to(struct evfab_packer *packer, uint64_t id);
+
+// Says that the source has more at `time`, or when its waker is used; EVFAB_FOREVER for only then. It may be
+// asked earlier.
+evfab_status evfab_packer_wait_until(struct evfab_packer *packer, uint64_t time);
+
+// Says that the source has no more in this run.
+evfab_status evfab_packer_end(struct evfab_packer *packer);
+
+// Gives a waker for evfab_waker_free, which has the source asked again.
+evfab_status evfab_packer_waker(const struct evfab_packer *packer, struct evfab_waker **out);
+
+// Makes a simulation with no nodes, for evfab_sim_free.
+evfab_status evfab_sim_new(const struct evfab_sim_options *options, struct evfab_sim **out);
+
+// Kills its programs as evfab_sim_stop does, and frees it.
+evfab_status evfab_sim_free(struct evfab_sim *sim);
+
+// Adds a host, which the others can reach by `name`. The first has the address 10.0.0.1. A simulation has at
+// most 65,536.
+evfab_status evfab_sim_add_node(const struct evfab_sim *sim, const char *name);
+
+// Changes the network for what is sent from now on.
+evfab_status evfab_sim_set_network(const struct evfab_sim *sim, const struct evfab_network *network);
+
+// Starts a program on a node, with EVFAB_PROGRAM_ flags. It begins when the simulation runs. Keep what `user`
+// points to until evfab_sim_run, evfab_sim_stop or evfab_sim_free has returned.
+evfab_status evfab_sim_spawn(const struct evfab_sim *sim,
+                             const char *node,
+                             evfab_program program,
+                             void *user,
+                             uint64_t flags);
+
+// Runs until every program has returned or was killed, but for those in the background, and then kills the
+// rest. It gives EVFAB_TEST_FAILED at once if a program fails, and on a deadlock or a livelock, whose message
+// says who waits for what.
+evfab_status evfab_sim_run(const struct evfab_sim *sim);
+
+// Runs for this much virtual time, and leaves the programs where they are. It fails as evfab_sim_run does.
+evfab_status evfab_sim_run_for(const struct evfab_sim *sim, uint64_t duration_ns);
+
+// Kills every program, and waits until each has returned.
+evfab_status evfab_sim_stop(const struct evfab_sim *sim);
+
+// The seed, from which your test can draw its own numbers.
+uint64_t evfab_sim_seed(const struct evfab_sim *sim);
+
+// The virtual time, which starts at 0.
+uint64_t evfab_sim_now(const struct evfab_sim *sim);
+
+// A hash of every packet, queue entry, registration and fault so far, with its time.
+uint64_t evfab_sim_trace_hash(const struct evfab_sim *sim);
+
+// Writes the first 1,048,576 entries of the timeline to `path`, as JSON for Perfetto. It needs EVFAB_SIM_TIMELINE.
+evfab_status evfab_sim_write_timeline(const struct evfab_sim *sim,
+                                      const char *path);
+
+// Schedules faults, one on each line as in a plan, such as "crash node=builder at=5ms for=20ms". Their nodes
+// may be added later. The manual's page on the simulator lists them.
+evfab_status evfab_sim_inject(const struct evfab_sim *sim, const char *faults);
+
+// Schedules the faults of the plan in this file, and ignores its seed and its profile.
+evfab_status evfab_sim_apply_plan(const struct evfab_sim *sim, const char *path);
+
+// Draws faults from the seed for the next `period_ns`, on all nodes. By then each has ended, and crashed nodes
+// have restarted. `kinds` has the names of those to draw, such as "busy crash", or is NULL for all.
+evfab_status evfab_sim_chaos(const struct evfab_sim *sim,
+                             uint64_t period_ns,
+                             const char *kinds);
+
+// Kills the node's programs now. Unlike a fault, this is not recorded in the plan.
+evfab_status evfab_sim_crash(const struct evfab_sim *sim, const char *node);
+
+// Starts a node that is down, with its programs that have EVFAB_PROGRAM_RESTARTS.
+evfab_status evfab_sim_restart(const struct evfab_sim *sim, const char *node);
+
+// The seed, the profile and the faults that have struck, as the text of a plan that replays this run. It lasts
+// until the next call of this.
+const char *evfab_sim_plan(const struct evfab_sim *sim);
+
+// Calls `test` for each seed. A run also fails if a program has, or if a transport or registered memory leaks.
+//
+// At the first failure it shrinks the run's faults to the fewest that still fail, which calls `test` again.
+// It then saves their plan, prints to standard error how to replay it, writes the seed to `failed_seed`
+// unless that is NULL, and gives EVFAB_TEST_FAILED.
+//
+// In the environment, EVFAB_SEED=N or EVFAB_SEED=A..B replaces the seeds, EVFAB_PLAN=FILE replays one plan,
+// and EVFAB_TIMELINE=FILE gets the timeline of the last run.
+evfab_status evfab_sim_sweep(const struct evfab_sweep_options *options,
+                             evfab_test test,
+                             void *user,
+                             uint64_t *failed_seed);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -442,8 +442,7 @@ public:
         events.reserve(std::size(batch));
         const auto count = static_cast<std::size_t>(check(evfab_poll(get(), batch, std::size(batch))));
         for (const evfab_event &event : Span<evfab_event>(batch, count)) {
-            const std::size_t size = event.buffer ? std::min(event.len, evfab_buffer_capacity(event.buffer)) : 0;
-            events.push_back({event.kind, event.context, event.token, event.len, Buffer(event.buffer, size),
+            events.push_back({event.kind, event.context, event.token, event.len, Buffer(event.buffer, event.buffer_len),
                               Request(event.request), std::nullopt});
         }
         // Only now, so that every buffer has an owner if this throws.
@@ -586,12 +585,16 @@ public:
     Waker waker() const { return Waker(detail::out<evfab_waker *>(evfab_packer_waker, packer_)); }
 
     // False if the fragment must be offered again in a later call. One that is late is dropped, and counts as lost.
-    bool push(std::uint64_t id, const void *payload, std::size_t size) {
+    [[nodiscard]] bool try_push(std::uint64_t id, const void *payload, std::size_t size) {
         const evfab_status status = evfab_packer_push(packer_, id, payload, size);
         return status == EVFAB_LATE || detail::unless(EVFAB_FULL, status);
     }
-    // Like push, for the ring's next bytes, without a copy. It is also false while earlier payloads are in the way.
-    bool attach(std::uint64_t id, Ring &ring, std::size_t size, std::size_t overlap = 0) {
+    // Throws where try_push gives false, which it never does for the next id while some are wanted.
+    void push(std::uint64_t id, const void *payload, std::size_t size) {
+        check(try_push(id, payload, size) ? EVFAB_OK : EVFAB_FULL);
+    }
+    // Like try_push, for the ring's next bytes, without a copy. It is also false while earlier payloads are in the way.
+    [[nodiscard]] bool try_attach(std::uint64_t id, Ring &ring, std::size_t size, std::size_t overlap = 0) {
         const evfab_status status = evfab_packer_attach(packer_, id, ring.get(), size, overlap);
         return status == EVFAB_LATE || (status != EVFAB_EXHAUSTED && detail::unless(EVFAB_FULL, status));
     }
@@ -778,8 +781,11 @@ public:
         : Owner(detail::out<evfab_producer *>(evfab_producer_connect, name.c_str(), rank, detail::ns(timeout))) {}
 
     std::uint64_t next_id() const noexcept { return evfab_producer_next_id(get()); }
+    void push(std::uint64_t id, const void *payload, std::size_t size) {
+        check(evfab_producer_push(get(), id, payload, size, EVFAB_FOREVER));
+    }
     // False if the ring stayed full.
-    bool push(std::uint64_t id, const void *payload, std::size_t size, Nanos timeout = forever) {
+    [[nodiscard]] bool push_within(std::uint64_t id, const void *payload, std::size_t size, Nanos timeout) {
         return detail::unless(EVFAB_TIMED_OUT, evfab_producer_push(get(), id, payload, size, detail::ns(timeout)));
     }
     void skip_to(std::uint64_t id) { check(evfab_producer_skip_to(get(), id)); }

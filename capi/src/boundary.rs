@@ -178,9 +178,19 @@ unsafe fn size_in<T>(pointer: *const T) -> Result<usize> {
 ///
 /// `pointer` is null, or leads to a struct that is as long as its `struct_size` says.
 pub(crate) unsafe fn read_struct<T: Default>(pointer: *const T) -> Result<T> {
+    // SAFETY: the caller's promise.
+    unsafe { read_known(pointer) }.and_then(|(copy, rest)| rest.map(|()| copy))
+}
+
+/// Like [`read_struct`], but gives the known fields beside the verdict on the rest.
+///
+/// # Safety
+///
+/// As for that.
+pub(crate) unsafe fn read_known<T: Default>(pointer: *const T) -> Result<(T, Result<()>)> {
     let mut copy = T::default();
     if pointer.is_null() {
-        return Ok(copy);
+        return Ok((copy, Ok(())));
     }
     // SAFETY: the caller's promise. Its fields are numbers and pointers, and none is cut in two.
     let is_known = unsafe {
@@ -192,7 +202,7 @@ pub(crate) unsafe fn read_struct<T: Default>(pointer: *const T) -> Result<T> {
         );
         (size_of::<T>()..size).all(|place| pointer.cast::<u8>().add(place).read() == 0)
     };
-    is_known.then_some(copy).ok_or_else(newer_options)
+    Ok((copy, is_known.then_some(()).ok_or_else(newer_options)))
 }
 
 /// Refuses flags that this release does not know.

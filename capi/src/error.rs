@@ -62,7 +62,7 @@ pub const EVFAB_UNAVAILABLE: evfab_status = -22;
 pub const EVFAB_PROVIDER: evfab_status = -23;
 /// The object belongs to another thread.
 pub const EVFAB_WRONG_THREAD: evfab_status = -40;
-/// The buffer is posted, or was released.
+/// The buffer is posted, or was released. After evfab_pool_free, such a use is no longer detected.
 pub const EVFAB_NOT_YOURS: evfab_status = -41;
 /// evfab has a bug. Free the objects that the call used.
 pub const EVFAB_PANICKED: evfab_status = -42;

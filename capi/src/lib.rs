@@ -11,7 +11,11 @@
 #![allow(unsafe_code, non_camel_case_types, clippy::missing_safety_doc)]
 
 mod boundary;
-pub mod builder;
+// The header has them in this order.
 pub mod error;
-pub mod sim;
+
 pub mod transport;
+
+pub mod builder;
+
+pub mod sim;

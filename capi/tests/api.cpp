@@ -253,6 +253,17 @@ TEST(Mistakes, StructsOfOtherReleasesWorkOrAreRefused) {
         const auto older = Transport::open(newer.known);
         EXPECT_EQ(older.info().send_depth, 128u);
 
+        struct {
+            evfab_sink_callbacks known;
+            std::uint64_t unknown;
+        } sink{{}, 1};
+        sink.known.struct_size = sizeof sink;
+        sink.known.user = &sink.unknown;
+        sink.known.destroy = [](void *user) { ++*static_cast<std::uint64_t *>(user); };
+        evfab_sink *made = nullptr;
+        EXPECT_EQ(evfab_sink_new(&sink.known, &made), EVFAB_UNSUPPORTED);
+        EXPECT_EQ(sink.unknown, 2u);
+
         evfab_info info{};
         info.struct_size = offsetof(evfab_info, device);
         EXPECT_EQ(evfab_transport_info(older.get(), &info), EVFAB_OK);
@@ -290,7 +301,12 @@ TEST(Simulator, ProgramsThatOnlyPollStillTakeTurns) {
         auto transport = Transport::open();
         for (std::vector<Event> events; !has_fired;) transport.poll(events);
     });
+    simulation.spawn("a", [&] { while (!has_fired) sleep(0ns); });
+    simulation.spawn("a", [&] { for (auto transport = Transport::open(); !has_fired;) transport.wait(0ns); });
     simulation.spawn("b", [&] {
+        thread_local struct Last {
+            ~Last() { EXPECT_EQ(evfab_sleep(1), EVFAB_KILLED); }
+        } last;
         sleep(1s);
         has_fired = true;
     });
@@ -398,7 +414,7 @@ TEST(Builder, ANodeGuardsItsTransportAndItself) {
         }
         EXPECT_EQ(node->stats().events_built, 1u);
         node.reset();
-        transport.poll(events);
+        EXPECT_HAS(error_of([&] { transport.poll(events); }).what(), "a node has the transport");
     });
 }
 
@@ -414,7 +430,8 @@ TEST(Builder, ARingIsSentInPlaceAndRunFilesReplayIt) {
         std::uint64_t id = 5;
         auto source = Source::of([&](Packer &packer) {
             if (id > 80) return packer.end();
-            if (packer.attach(id, ring, 2, 1)) id *= 2;
+            EXPECT_EQ(evfab_packer_attach(packer.get(), UINT64_MAX, ring.get(), 2, 1), EVFAB_INVALID_INPUT);
+            if (packer.try_attach(id, ring, 2, 1)) id *= 2;
         });
         Node(transport, config, 0, std::move(source), Sink::tee(collect(built), Sink::files(config, 0, folder.path))).run();
         EXPECT_EQ(ring.free_position(), 10u);
@@ -424,6 +441,9 @@ TEST(Builder, ARingIsSentInPlaceAndRunFilesReplayIt) {
     });
     EXPECT_EQ(built, "5:abc10:cde20:efg40:gab80:bcd");
     EXPECT_EQ(replayed, built);
+    Source outside = Recording(folder.path).replay(0);
+    const auto use_it = [&] { Node(Transport::open(), alone(0), 0, std::move(outside), collect(replayed)); };
+    EXPECT_HAS(error_of([&] { on_host(use_it); }).what(), "made outside the simulation");
 
     const fs::path file = fs::directory_iterator(folder.path)->path();
     fs::resize_file(file, fs::file_size(file) - 3);

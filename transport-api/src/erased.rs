@@ -78,6 +78,7 @@ macro_rules! forward_transport {
             fn set_timer(&self, due: Time, context: u64) -> TimerId;
             fn cancel_timer(&self, timer: TimerId) -> bool;
             fn counters(&self) -> TransportCounters;
+            fn virtual_clock(&self) -> Option<Rc<dyn crate::provider::Sleeper>>;
             fn checks(&self) -> Option<crate::engine::Properties>;
         }
     };

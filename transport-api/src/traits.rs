@@ -160,6 +160,12 @@ pub trait Transport: Debug + 'static {
     fn checks(&self) -> Option<crate::engine::Properties> {
         None
     }
+
+    /// The clock of a transport whose time passes only while somebody sleeps on it.
+    #[doc(hidden)]
+    fn virtual_clock(&self) -> Option<std::rc::Rc<dyn crate::provider::Sleeper>> {
+        None
+    }
 }
 
 /// Makes outgoing channels.

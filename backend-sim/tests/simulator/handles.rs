@@ -83,6 +83,28 @@ fn the_queue_is_bounded_and_keeps_its_order() {
 }
 
 #[test]
+fn a_sink_whose_future_is_dropped_holds_up_no_other_sender() {
+    let sim = Simulation::new(1);
+    let (near, far, pool) = shallow(&sim);
+    let mut sink = near.sink();
+    while sim.block_on(near.transport().timeout(MILLI, sink.feed(numbered(&pool, 0, 4096)))).is_ok()
+    {
+    }
+    let incoming = ReceivePool::new(sim.block_on(far.transport().pool(8, 4096)).unwrap(), 1);
+    sim.block_on(far.receive_from(&incoming.unwrap())).unwrap();
+    assert!(near.blocking_feed(numbered(&pool, 1, 4096)).is_ok());
+}
+
+#[test]
+fn a_blocking_call_runs_the_simulation_also_after_its_transport_has_stopped() {
+    let sim = Simulation::new(1);
+    let (near, far, _) = shallow(&sim);
+    let net = near.transport();
+    let ended = net.block_on(net.shutdown().then(|()| far.closed()));
+    assert_eq!((ended.unwrap_err().kind(), net.now()), (ErrorKind::PeerClosed, sim.now()));
+}
+
+#[test]
 fn an_error_says_whether_the_message_was_posted() {
     for stops_the_transport in [false, true] {
         let sim = Simulation::new(1);

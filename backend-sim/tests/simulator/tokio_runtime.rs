@@ -81,5 +81,6 @@ fn a_crash_in_a_long_sleep_comes_at_its_time() {
 fn a_wait_that_nothing_can_end_is_a_deadlock() {
     let sim = Simulation::new(1);
     let net = sim.add_node("a").open_handle();
+    sim.set_time_limit(Duration::from_secs(600));
     let _ = sim.block_on_tokio(net.notification());
 }

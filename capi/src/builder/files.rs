@@ -4,7 +4,7 @@ use std::ffi::c_char;
 use std::mem::MaybeUninit;
 use std::sync::Mutex;
 
-use evfab_experiment::files::{Blocks, Recording, Writer};
+use evfab_experiment::files::{Blocks, Recording, Replay, Writer};
 
 use super::block::{Held, evfab_block};
 use super::config::evfab_config;
@@ -12,7 +12,6 @@ use super::sink::evfab_sink;
 use super::source::evfab_source;
 use crate::boundary::{self, create, exclusive, give, given, need};
 use crate::error::{EVFAB_DAMAGED, evfab_error, evfab_status};
-use crate::sim::program::Program;
 
 /// Adds files to those that the folder has of this run, as after a restart, and does not refuse the run.
 pub const EVFAB_FILES_RESUME: u64 = 1;
@@ -59,11 +58,7 @@ pub unsafe extern "C" fn evfab_sink_files(
         let mut writer = Writer::new(folder, &need(config, "config")?.config, rank)?;
         writer = writer.notes(notes.unwrap_or_default()).resume(options.flags != 0);
         writer = given(options.file_size).into_iter().fold(writer, Writer::file_size);
-        Ok(evfab_sink(Box::new(if Program::current().is_some() {
-            writer.lockstep()
-        } else {
-            writer
-        })))
+        Ok(evfab_sink::in_real_time(writer, Writer::lockstep))
     })
 }
 
@@ -125,11 +120,7 @@ pub extern "C" fn evfab_source_replay(
         let replay = given(events_per_second)
             .into_iter()
             .fold(replay, |it, rate| it.events_per_second(rate));
-        Ok(evfab_source(Box::new(if Program::current().is_some() {
-            replay.lockstep()
-        } else {
-            replay
-        })))
+        Ok(evfab_source::in_real_time(replay, Replay::lockstep))
     })
 }
 

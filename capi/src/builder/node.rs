@@ -13,7 +13,7 @@ use super::source::evfab_source;
 use crate::boundary::{self, Thread, create, duration, guard, need};
 use crate::error::{Result, evfab_status, invalid};
 use crate::sim::program::Program;
-use crate::transport::{EVFAB_FOREVER, Loan, evfab_transport};
+use crate::transport::{EVFAB_FOREVER, evfab_transport};
 
 /// Keeps the links open when a run ends, for evfab_node_next_run. Give it to all nodes.
 pub const EVFAB_NODE_KEEP_LINKS: u64 = 1;
@@ -107,7 +107,6 @@ pub struct evfab_node {
     thread: Thread,
     control: Control,
     node: RefCell<AnyNode>,
-    _loan: Loan,
 }
 
 impl evfab_node {
@@ -127,8 +126,8 @@ fn order(node: Option<&evfab_node>, give: impl FnOnce(&Control)) -> evfab_status
 /// Listens, registers the run's memory, and gives a node for evfab_node_free. It takes `source` and `sink`,
 /// also if it fails; pass NULL for the one that its role does not need.
 ///
-/// From now until it is freed, the node polls the transport, which must have no channels. You can still
-/// register memory with that, wait on it, and free it.
+/// The transport must have no channels, and its events are the node's for good: you get none from it again,
+/// not even of a timer or a deregistration. You can still register memory with it, wait on it, and free it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn evfab_node_new(
     transport: Option<&evfab_transport>,
@@ -155,32 +154,30 @@ pub unsafe extern "C" fn evfab_node_new(
                 "rank {rank} has a role for which its source or its sink is NULL"
             )));
         }
-        if transport.erased.counters().channels > 0 {
-            return Err(invalid("the transport has channels, whose events the node would take")
-                .advise("Open another"));
+        let lacks_lockstep = source.as_ref().is_some_and(|it| it.lacks_lockstep)
+            || sink.as_ref().is_some_and(|it| it.lacks_lockstep);
+        if lacks_lockstep && Program::current().is_some() {
+            let outside = invalid(
+                "the source or the sink was made outside the simulation, which would not wait for it",
+            );
+            return Err(outside.advise("Make it in the simulated program"));
         }
-        let source = source.map_or(Box::new(Unused) as Box<dyn Source>, |source| source.0);
-        let sink = sink.map_or(Box::new(Unused) as Box<dyn Sink>, |sink| sink.0);
-        let (transport, loan) = transport.lend();
-        let mut node = match listen_at {
-            Some(address) => {
-                let acceptor = transport.listen(&address.parse()?, 0)?;
-                Node::with_acceptor(transport, acceptor, config, rank, source, sink)?
+        let source = source.map_or(Box::new(Unused) as Box<dyn Source>, |source| source.source);
+        let sink = sink.map_or(Box::new(Unused) as Box<dyn Sink>, |sink| sink.sink);
+        let node = transport.lend(|transport| {
+            let mut node = match listen_at {
+                Some(address) => {
+                    let acceptor = transport.listen(&address.parse()?, 0)?;
+                    Node::with_acceptor(transport, acceptor, config, rank, source, sink)?
+                }
+                None => Node::new(transport, config, rank, source, sink)?,
+            };
+            if options.run_number != 0 {
+                node.start_run(options.run_number)?;
             }
-            None => Node::new(transport, config, rank, source, sink)?,
-        };
-        if options.flags & EVFAB_NODE_KEEP_LINKS != 0 {
-            node = node.keep_links();
-        }
-        if options.run_number != 0 {
-            node.start_run(options.run_number)?;
-        }
-        Ok(evfab_node {
-            thread: Thread::current(),
-            control: node.control(),
-            node: node.into(),
-            _loan: loan,
-        })
+            Ok(if options.flags & EVFAB_NODE_KEEP_LINKS == 0 { node } else { node.keep_links() })
+        })?;
+        Ok(evfab_node { thread: Thread::current(), control: node.control(), node: node.into() })
     })
 }
 

@@ -67,11 +67,10 @@ pub unsafe extern "C" fn evfab_sink_publish(
         // SAFETY: the header's terms.
         let name = unsafe { boundary::text(name, "name") }?;
         let publisher = Publisher::new(name, &need(config, "config")?.config, rank)?;
-        Ok(evfab_sink(Box::new(match Program::current() {
-            _ if flags == EVFAB_MONITOR => publisher.samples_only(),
-            Some(_) => publisher.lockstep(LOCKSTEP_PATIENCE),
-            None => publisher,
-        })))
+        Ok(match flags {
+            EVFAB_MONITOR => evfab_sink::new(publisher.samples_only()),
+            _ => evfab_sink::in_real_time(publisher, |it| it.lockstep(LOCKSTEP_PATIENCE)),
+        })
     })
 }
 
@@ -141,7 +140,7 @@ pub unsafe extern "C" fn evfab_source_producers(
         let (transport, config) = (evfab_transport::here(transport)?, need(config, "config")?);
         // SAFETY: the header's terms.
         let name = unsafe { boundary::text(name, "name") }?;
-        Ok(evfab_source(Box::new(RingSource::new(name, &transport.erased, &config.config, rank)?)))
+        Ok(evfab_source::new(RingSource::new(name, &transport.erased, &config.config, rank)?))
     })
 }
 

@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 use std::sync::Mutex;
 
-use evfab_api::Ring;
+use evfab_api::{Parts, Ring};
 use evfab_event_builder::PackError;
 
 use super::source::evfab_packer;
@@ -39,7 +39,8 @@ pub extern "C" fn evfab_ring_free_position(ring: Option<&evfab_ring>) -> u64 {
 }
 
 /// Sends the ring's next `len` bytes from where they are, as the payload of `id`. That is a message of its
-/// own, so it suits large fragments. `overlap` more bytes go with it, with which the next payload begins again.
+/// own, so it suits large fragments, and a source that attaches must not also push. `overlap` more
+/// bytes go with it, with which the next payload begins again.
 /// After EVFAB_FULL, EVFAB_TOO_LONG or EVFAB_EXHAUSTED the bytes are still next; after EVFAB_LATE they are skipped.
 #[unsafe(no_mangle)]
 pub extern "C" fn evfab_packer_attach(
@@ -57,8 +58,8 @@ pub extern "C" fn evfab_packer_attach(
             return Err(PackError::TooLong { len: total, limit }.into());
         }
         if packer.is_full() || !packer.is_empty() || id >= packer.ids().end {
-            packer.skip_to(id);
-            return Err(PackError::Full.into());
+            // The packer says why not, and the ring keeps its bytes.
+            return Ok(packer.attach_payload(id, Parts::new())?);
         }
         Ok(packer.attach_payload(id, ring.take_overlapping(len, overlap)?)?)
     })

@@ -11,12 +11,31 @@ use super::Callbacks;
 use super::block::{Held, evfab_block};
 use crate::boundary::{self, create, give, need};
 use crate::error::{evfab_error, evfab_status, invalid};
+use crate::sim::program::Program;
 use crate::transport::waker::evfab_waker;
 
 /// Takes a node's events, a block at a time and in ascending order.
 #[derive(derive_more::Debug)]
 #[debug("evfab_sink")]
-pub struct evfab_sink(pub(super) Box<dyn Sink>);
+pub struct evfab_sink {
+    pub(super) sink: Box<dyn Sink>,
+    /// It works in real time, and was not told to make a simulation wait.
+    pub(super) lacks_lockstep: bool,
+}
+
+impl evfab_sink {
+    pub(super) fn new(sink: impl Sink + 'static) -> Self {
+        Self { sink: Box::new(sink), lacks_lockstep: false }
+    }
+
+    /// In a simulated program, it gets `lockstep`.
+    pub(super) fn in_real_time<S: Sink + 'static>(sink: S, lockstep: impl FnOnce(S) -> S) -> Self {
+        match Program::current() {
+            Some(_) => Self::new(lockstep(sink)),
+            None => Self { lacks_lockstep: true, ..Self::new(sink) },
+        }
+    }
+}
 
 /// Answers with a time on the transport's clock: `now`, a later one, or EVFAB_FOREVER. It is asked again then,
 /// or once `waker` is used. The waker is only lent; see evfab_waker_clone.
@@ -47,7 +66,7 @@ pub struct evfab_sink_callbacks {
         Option<unsafe extern "C-unwind" fn(user: *mut c_void, run_number: u64) -> evfab_status>,
     /// Called at the end of each run that it started.
     pub end_run: Option<unsafe extern "C-unwind" fn(user: *mut c_void) -> evfab_status>,
-    /// Called once when the sink is freed, also if it could not be made.
+    /// Called once when the sink is freed, also if it could not be made from a valid `struct_size`.
     pub destroy: Option<unsafe extern "C-unwind" fn(user: *mut c_void)>,
 }
 
@@ -103,18 +122,14 @@ pub unsafe extern "C" fn evfab_sink_new(
     out: Option<&mut MaybeUninit<*mut evfab_sink>>,
 ) -> evfab_status {
     // SAFETY: the header's terms.
-    let read = unsafe { boundary::read_struct(callbacks) }.map(|read| {
+    let read = unsafe { boundary::read_known(callbacks) }.map(|(read, rest)| {
         let evfab_sink_callbacks { user, start_run, end_run, destroy, .. } = read;
-        (Callbacks { user, start_run, end_run, destroy }, read)
+        (Callbacks { user, start_run, end_run, destroy }, read, rest)
     });
     create(out, || {
-        let (callbacks, evfab_sink_callbacks { take, ready_at, flushed_at, .. }) = read?;
-        Ok(evfab_sink(Box::new(OwnSink {
-            callbacks,
-            take: need(take, "take")?,
-            ready_at,
-            flushed_at,
-        })))
+        let (callbacks, evfab_sink_callbacks { take, ready_at, flushed_at, .. }, rest) = read?;
+        rest?;
+        Ok(evfab_sink::new(OwnSink { callbacks, take: need(take, "take")?, ready_at, flushed_at }))
     })
 }
 
@@ -130,7 +145,10 @@ pub unsafe extern "C" fn evfab_sink_tee(
     let take = |sink: *mut evfab_sink| (!sink.is_null()).then(|| unsafe { Box::from_raw(sink) });
     let sinks = (take(first), if first == second { None } else { take(second) });
     create(out, || match sinks {
-        (Some(first), Some(second)) => Ok(evfab_sink(Box::new(Tee(first.0, second.0)))),
+        (Some(first), Some(second)) => Ok(evfab_sink {
+            lacks_lockstep: first.lacks_lockstep || second.lacks_lockstep,
+            sink: Box::new(Tee(first.sink, second.sink)),
+        }),
         _ => Err(invalid("a tee needs two different sinks")),
     })
 }

@@ -9,6 +9,7 @@ use evfab_event_builder::{BoxError, Generator, Packer, Source, Supply};
 use super::Callbacks;
 use crate::boundary::{self, create, given, guard, need, value};
 use crate::error::{evfab_error, evfab_status};
+use crate::sim::program::Program;
 use crate::transport::waker::evfab_waker;
 
 /// The source is a live detector, which cannot supply an event again. After a restart its node then rejoins
@@ -18,7 +19,28 @@ pub const EVFAB_SOURCE_LIVE: u64 = 1;
 /// Supplies one node's fragments, by ascending id.
 #[derive(derive_more::Debug)]
 #[debug("evfab_source")]
-pub struct evfab_source(pub(super) Box<dyn Source>);
+pub struct evfab_source {
+    pub(super) source: Box<dyn Source>,
+    /// It works in real time, and was not told to make a simulation wait.
+    pub(super) lacks_lockstep: bool,
+}
+
+impl evfab_source {
+    pub(super) fn new(source: impl Source + 'static) -> Self {
+        Self { source: Box::new(source), lacks_lockstep: false }
+    }
+
+    /// In a simulated program, it gets `lockstep`.
+    pub(super) fn in_real_time<S: Source + 'static>(
+        source: S,
+        lockstep: impl FnOnce(S) -> S,
+    ) -> Self {
+        match Program::current() {
+            Some(_) => Self::new(lockstep(source)),
+            None => Self { lacks_lockstep: true, ..Self::new(source) },
+        }
+    }
+}
 
 /// Takes the fragments of one block. A source has it only during its `fill`.
 #[derive(derive_more::Debug)]
@@ -50,7 +72,7 @@ pub struct evfab_source_callbacks {
         Option<unsafe extern "C-unwind" fn(user: *mut c_void, run_number: u64) -> evfab_status>,
     /// Called at the end of each run that it started.
     pub end_run: Option<unsafe extern "C-unwind" fn(user: *mut c_void) -> evfab_status>,
-    /// Called once when the source is freed, also if it could not be made.
+    /// Called once when the source is freed, also if it could not be made from a valid `struct_size`.
     pub destroy: Option<unsafe extern "C-unwind" fn(user: *mut c_void)>,
     /// EVFAB_SOURCE_ flags.
     pub flags: u64,
@@ -90,18 +112,18 @@ pub unsafe extern "C" fn evfab_source_new(
     out: Option<&mut MaybeUninit<*mut evfab_source>>,
 ) -> evfab_status {
     // SAFETY: the header's terms.
-    let read = unsafe { boundary::read_struct(callbacks) }.map(|read| {
+    let read = unsafe { boundary::read_known(callbacks) }.map(|(read, rest)| {
         let evfab_source_callbacks { user, start_run, end_run, destroy, .. } = read;
-        (Callbacks { user, start_run, end_run, destroy }, read.fill, read.flags)
+        (Callbacks { user, start_run, end_run, destroy }, read.fill, read.flags, rest)
     });
     create(out, || {
-        let (callbacks, fill, flags) = read?;
-        boundary::check_flags(flags, EVFAB_SOURCE_LIVE)?;
-        Ok(evfab_source(Box::new(OwnSource {
+        let (callbacks, fill, flags, rest) = read?;
+        rest.and(boundary::check_flags(flags, EVFAB_SOURCE_LIVE))?;
+        Ok(evfab_source::new(OwnSource {
             callbacks,
             fill: need(fill, "fill")?,
             is_live: flags != 0,
-        })))
+        }))
     })
 }
 
@@ -117,9 +139,9 @@ pub extern "C" fn evfab_source_generator(
 ) -> evfab_status {
     create(out, || {
         let generator = Generator::new(mean, std_dev, seed).writing_payloads();
-        Ok(evfab_source(Box::new(
+        Ok(evfab_source::new(
             given(events_per_second).into_iter().fold(generator, Generator::events_per_second),
-        )))
+        ))
     })
 }
 

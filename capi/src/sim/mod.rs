@@ -26,7 +26,8 @@ use crate::error::{
 /// Records a timeline, for evfab_sim_write_timeline.
 pub const EVFAB_SIM_TIMELINE: u64 = 1;
 
-/// The program starts afresh whenever its node restarts, until it has returned.
+/// The program starts afresh whenever its node restarts, until it has returned. So a run waits for that restart,
+/// and is a deadlock if none comes.
 pub const EVFAB_PROGRAM_RESTARTS: u64 = 1;
 /// evfab_sim_run does not wait for the program, as for a server that never ends.
 pub const EVFAB_PROGRAM_BACKGROUND: u64 = 2;

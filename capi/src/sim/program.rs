@@ -98,7 +98,17 @@ impl Program {
     }
 
     pub(crate) fn sleep(&self, duration: Duration) -> Result<()> {
-        self.block_on(self.world.simulation.sleep(duration))
+        self.pause(self.world.simulation.sleep(duration))
+    }
+
+    /// Gives the turn away at least once, so that a loop of such calls holds up nobody.
+    fn pause(&self, end: impl Future<Output = ()>) -> Result<()> {
+        let (mut end, mut polls) = (pin!(end), 0);
+        self.block_on(poll_fn(|cx| {
+            polls += 1;
+            end.as_mut().poll(cx)
+        }))?;
+        if polls > 1 { Ok(()) } else { self.let_others_run() }
     }
 
     pub(crate) fn wait(&self, transport: &BoxTransport, timeout: Duration) -> Result<()> {
@@ -107,7 +117,7 @@ impl Program {
             true => Poll::Ready(()),
             false => transport.poll_wait(cx),
         });
-        self.block_on(futures_lite::future::or(self.world.simulation.sleep(timeout), woken))
+        self.pause(futures_lite::future::or(self.world.simulation.sleep(timeout), woken))
     }
 }
 
@@ -180,8 +190,11 @@ impl Task {
             }
             None => Err("its thread panicked".into()),
         };
-        // Its thread-local variables are dropped only now.
-        self.running.take().map(|running| running.thread.join());
+        // Its thread-local variables are dropped only now, and find it killed.
+        if let Some(Running { turns, thread, .. }) = self.running.take() {
+            drop(turns);
+            let _ = thread.join();
+        }
         Poll::Ready(outcome)
     }
 }

@@ -58,7 +58,7 @@ pub extern "C" fn evfab_send(
 ) -> evfab_status {
     match (channel, buffer) {
         (Some(it), Some(buffer)) if it.thread == Thread::current() => {
-            it.channel.send_entry(buffer, len, token)
+            (*it.channel).send_entry(buffer, len, token)
         }
         _ => refuse(channel, buffer),
     }
@@ -74,7 +74,7 @@ pub extern "C" fn evfab_receive(
 ) -> evfab_status {
     match (channel, buffer) {
         (Some(it), Some(buffer)) if it.thread == Thread::current() => {
-            it.channel.receive_entry(buffer, token)
+            (*it.channel).receive_entry(buffer, token)
         }
         _ => refuse(channel, buffer),
     }

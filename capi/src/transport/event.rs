@@ -56,6 +56,8 @@ pub struct evfab_event {
     pub len: usize,
     /// The operation's buffer, also after a failure. It is yours again: post it or release it.
     pub buffer: *mut evfab_buffer,
+    /// Those of the bytes that are in the buffer. Only an operation of several parts has others.
+    pub buffer_len: usize,
     /// It is yours: accept, reject or free it.
     pub request: *mut evfab_request,
     /// The details of a failure. It lasts until the next poll.
@@ -75,7 +77,7 @@ pub(super) struct Pending {
 #[inline(always)]
 fn with_buffer(kind: evfab_event_kind, context: u64, token: u64, buffer: Buffer) -> evfab_event {
     let (len, buffer) = (buffer.len(), evfab_buffer::hand_out(buffer));
-    evfab_event { kind, context, token, len, buffer, ..evfab_event::default() }
+    evfab_event { kind, context, token, len, buffer, buffer_len: len, ..evfab_event::default() }
 }
 
 impl Pending {
@@ -111,7 +113,7 @@ impl Pending {
         if events.is_empty() {
             match transport.poll(events) {
                 0 => return 0,
-                1 if stride == size_of::<evfab_event>() => {
+                1 if stride == size_of::<evfab_event>() && events.len() == 1 => {
                     if let Some(event) = take_plain(events) {
                         // SAFETY: the caller's promise.
                         unsafe { out.write(event) };
@@ -163,13 +165,10 @@ impl Pending {
             let (len, mut parts) =
                 (done.buffer.total_len(), std::iter::from_fn(|| done.buffer.pop()));
             let buffer = parts.find_map(|part| match part {
-                Part::Buffer(buffer) => Some(evfab_buffer::hand_out(buffer)),
+                Part::Buffer(buffer) => Some(with_buffer(kind, event.context, done.token, buffer)),
                 _ => None,
             });
-            (
-                evfab_event { len, buffer: buffer.unwrap_or_default(), ..plain(kind, done.token) },
-                done.result,
-            )
+            (evfab_event { len, ..buffer.unwrap_or(plain(kind, done.token)) }, done.result)
         };
         let (mut converted, result): (_, Result<(), Error>) = match event.kind {
             EventKind::Sent(done) => of_buffer(EVFAB_EVENT_SENT, done),
@@ -202,19 +201,19 @@ impl Pending {
     }
 }
 
-/// The last event, if it is a send or a receive that went well. It is matched by reference, so that
-/// only its buffer moves.
+/// The last event, if it is a send or a receive that went well. Popping it would copy all of it.
 #[inline(always)]
 fn take_plain(events: &mut Vec<Event>) -> Option<evfab_event> {
-    let kind = match events.last()?.kind {
-        EventKind::Sent(Completion { result: Ok(()), .. }) => EVFAB_EVENT_SENT,
-        EventKind::Received(Completion { result: Ok(()), .. }) => EVFAB_EVENT_RECEIVED,
+    let [.., Event { context, kind, .. }] = &events[..] else { return None };
+    let (kind, done) = match kind {
+        EventKind::Sent(done) => (EVFAB_EVENT_SENT, done),
+        EventKind::Received(done) => (EVFAB_EVENT_RECEIVED, done),
         _ => return None,
     };
-    match events.pop() {
-        Some(Event {
-            context, kind: EventKind::Sent(done) | EventKind::Received(done), ..
-        }) => Some(with_buffer(kind, context, done.token, done.buffer)),
-        _ => unreachable!(),
-    }
+    done.result.ok()?;
+    // SAFETY: the buffer is all that the event owns, and the list gives the event up next.
+    let event = with_buffer(kind, *context, done.token, unsafe { std::ptr::read(&done.buffer) });
+    // SAFETY: it had this one more.
+    unsafe { events.set_len(events.len() - 1) };
+    Some(event)
 }

@@ -131,19 +131,9 @@ pub struct evfab_transport {
     pub(crate) erased: BoxTransport,
     pending: Rc<Pending>,
     /// A node has it.
-    is_lent: Rc<Cell<bool>>,
+    is_lent: Cell<bool>,
     is_simulated: bool,
     strings: [CString; 3],
-}
-
-/// A node's claim on its transport.
-#[derive(Debug)]
-pub(crate) struct Loan(Rc<Cell<bool>>);
-
-impl Drop for Loan {
-    fn drop(&mut self) {
-        self.0.set(false);
-    }
 }
 
 impl evfab_transport {
@@ -157,7 +147,7 @@ impl evfab_transport {
             backend,
             thread: Thread::current(),
             pending,
-            is_lent: Rc::default(),
+            is_lent: Cell::new(false),
             is_simulated: Program::current().is_some(),
             strings: [info.backend, info.device.unwrap_or_default(), info.local_ip.to_string()]
                 .map(c_string),
@@ -172,17 +162,21 @@ impl evfab_transport {
     pub(crate) fn not_lent(transport: Option<&Self>) -> Result<&Self> {
         let transport = Self::here(transport)?;
         if transport.is_lent.get() {
-            return Err(
-                invalid("a node has the transport").advise("Open another, or free the node")
-            );
+            return Err(invalid("a node has the transport").advise("Open another"));
         }
         Ok(transport)
     }
 
-    pub(crate) fn lend(&self) -> (BoxTransport, Loan) {
+    /// Gives it to the node that `make` makes. That is for good, as its last events would be a node's.
+    pub(crate) fn lend<N>(&self, make: impl FnOnce(BoxTransport) -> Result<N>) -> Result<N> {
+        if self.erased.counters().channels > 0 || !self.pending.is_empty() {
+            let in_use = invalid("the transport has channels or events, which a node would take");
+            return Err(in_use.advise("Open another"));
+        }
+        let node = make(self.backend.share())?;
         self.poller.store(0, Relaxed);
         self.is_lent.set(true);
-        (self.backend.share(), Loan(self.is_lent.clone()))
+        Ok(node)
     }
 
     fn program(&self) -> Option<Rc<Program>> {
@@ -333,8 +327,11 @@ pub extern "C" fn evfab_wait(transport: Option<&evfab_transport>, timeout_ns: u6
     guard(|| {
         let transport = evfab_transport::here(transport)?;
         match transport.program() {
-            _ if !transport.pending.is_empty() => {}
-            Some(program) => program.wait(&transport.erased, duration(timeout_ns))?,
+            Some(program) if transport.pending.is_empty() => {
+                program.wait(&transport.erased, duration(timeout_ns))?
+            }
+            Some(program) => program.let_others_run()?,
+            None if !transport.pending.is_empty() => {}
             None => transport.erased.wait(Some(duration(timeout_ns))),
         }
         Ok(())

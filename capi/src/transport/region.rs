@@ -50,9 +50,9 @@ pub struct evfab_region_options {
     pub len: usize,
     /// EVFAB_ACCESS_ flags; at least one.
     pub access: u64,
-    /// Called once with `user` when nothing can touch your memory any more, also if registering fails. That
-    /// is the place to free it. It runs on any thread, and must not call evfab. Without it, keep the memory
-    /// until you have freed the transport.
+    /// Called once with `user` when nothing can touch your memory any more, also if registering fails
+    /// for another reason than `struct_size`. That is the place to free it. It runs on any thread, and must
+    /// not call evfab. Without it, keep the memory until you have freed the transport, and its node if it has one.
     pub release: Option<unsafe extern "C-unwind" fn(user: *mut c_void)>,
     /// For `release`.
     pub user: *mut c_void,
@@ -179,11 +179,11 @@ pub unsafe extern "C" fn evfab_register(
     out: Option<&mut MaybeUninit<*mut evfab_region>>,
 ) -> evfab_status {
     // SAFETY: the header's terms.
-    let options =
-        unsafe { boundary::read_struct(options) }.map(|it| (Release(it.release, it.user), it));
+    let options = unsafe { boundary::read_known(options) }
+        .map(|(it, rest)| (Release(it.release, it.user), it, rest));
     create(out, || {
-        let ((release, options), transport) = (options?, evfab_transport::here(transport)?);
-        boundary::check_flags(options.access, Access::all().bits().into())?;
+        let ((release, options, rest), transport) = (options?, evfab_transport::here(transport)?);
+        rest.and(boundary::check_flags(options.access, Access::all().bits().into()))?;
         let memory = match NonNull::new(options.data.cast()) {
             // SAFETY: the header's terms: the memory stays until `release` is called.
             Some(start) => unsafe { SharedMemory::from_raw(start, options.len, release) },

@@ -1,5 +1,6 @@
 //! A link as a stream of bytes.
 
+use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -13,7 +14,7 @@ use super::link_service::{Inbox, NEWS};
 use super::outbox::{ROOM, State, Wish};
 use super::sender::Flush;
 use crate::Error;
-use crate::link::{LinkError, LinkOptions, PREFIX, SendError};
+use crate::link::{LinkOptions, PREFIX, SendError};
 
 /// A link that reads and writes bytes as a TCP socket does, for codecs and the like. It has the
 /// `AsyncRead` and `AsyncWrite` of the `futures` crates, and with the feature `tokio` those of tokio.
@@ -22,8 +23,8 @@ use crate::link::{LinkError, LinkOptions, PREFIX, SendError};
 /// down ends only this direction: the peer reads to the end, and may go on writing. A link that
 /// fails is an error and never looks like the end. Reads and writes are cancel safe.
 ///
-/// Dropping it shuts it down in the background. If it has unread bytes or its thread panics, the
-/// peer gets an error in the place of the end.
+/// Dropping it shuts it down in the background. If it has unread bytes, if its thread panics, or if
+/// the peer returns no credit for the liveness time, the peer gets an error in the place of the end.
 ///
 /// On the wire it is a plain link, whose messages are read one after the other.
 #[derive(Debug)]
@@ -53,13 +54,19 @@ impl ByteStream {
     ///
     /// # Errors
     ///
-    /// The cause for which the link failed. Some bytes may not have arrived.
+    /// - `InvalidData` if the peer has written bytes that you have not read. Read them, and call it again.
+    /// - The cause for which the link failed. Some bytes may not have arrived.
     ///
     /// # Cancel safety
     ///
     /// Once polled, the stream is shut down.
-    pub async fn finish(&self) -> Result<(), LinkError> {
-        self.link.finish().await
+    pub async fn finish(&mut self) -> io::Result<()> {
+        self.link.outbox.wish(Wish::Finish);
+        if !poll_fn(|cx| self.poll_unread(cx).map_ok(<[u8]>::is_empty)).await? {
+            let unread = "the peer has written bytes that were not read";
+            return Err(io::Error::new(io::ErrorKind::InvalidData, unread));
+        }
+        Ok(self.link.closed().await?)
     }
 
     /// Lends the next bytes, or none at the end.

@@ -18,8 +18,8 @@ use crate::link::{Link, LinkError, LinkMemory, LinkOptions};
 
 /// A [link](crate::link) that any thread can use. Clones share it. It derefs to its [`LinkSender`].
 ///
-/// Dropping the last clone still delivers what was accepted, as long as the peer takes some of it
-/// in every liveness time. The peer then gets an error, as only [`finish`](Self::finish) says that
+/// Dropping the last clone still delivers what was accepted, as long as the peer returns a
+/// credit in every liveness time. The peer then gets an error, as only [`finish`](Self::finish) says that
 /// nothing is missing.
 ///
 /// # Examples
@@ -44,6 +44,8 @@ use crate::link::{Link, LinkError, LinkMemory, LinkOptions};
 pub struct LinkHandle {
     sender: LinkSender,
     pub(super) inbox: Arc<Shared<Inbox>>,
+    /// Dropped after the sender, so that a link that goes as a whole is never one of senders alone.
+    _readers: Arc<Owner>,
 }
 
 impl LinkHandle {
@@ -74,21 +76,29 @@ impl LinkHandle {
             scope.start(|own| {
                 let memory = LinkMemory::new(local, &options)?.waking(own.waker.clone());
                 channel.set_context(own.context);
-                let (owner, is_gone) = Owner::new(transport, own.waker.clone());
+                let (owner, is_gone) = Owner::new(transport.clone(), own.waker.clone());
+                let (readers, are_readers_gone) = Owner::new(transport, own.waker.clone());
                 let (link, inbox) =
                     (Link::new(channel, &memory, local.now()), Shared::new(Inbox::default()));
-                let handle = (owner, inbox.clone());
-                let service =
-                    LinkService { link, inbox, pump: None, waker: own.waker, is_gone, half_closes };
+                let handle = (owner, readers, inbox.clone());
+                let service = LinkService {
+                    link,
+                    inbox,
+                    pump: None,
+                    waker: own.waker,
+                    is_gone,
+                    are_readers_gone,
+                    half_closes,
+                };
                 Ok::<_, Error>((service, handle))
             })
         });
-        let (owner, inbox) = started.await??;
+        let (owner, _readers, inbox) = started.await??;
         let opened = inbox.until(NEWS, |inbox| {
             inbox.outbox.clone().map(Ok).or_else(|| inbox.end?.err().map(Err))
         });
         let sender = LinkSender { outbox: opened.await?, owner, is_of_mesh: false };
-        Ok(Self { sender, inbox })
+        Ok(Self { sender, inbox, _readers })
     }
 
     /// Waits for the next message. `None` means that the peer has finished, and that you have had

@@ -47,6 +47,7 @@ pub(super) struct LinkService {
     pub(super) pump: Option<Pump>,
     pub(super) waker: Waker,
     pub(super) is_gone: IsGone,
+    pub(super) are_readers_gone: IsGone,
     /// Whether it goes on sending after the peer has finished, as a byte stream does.
     pub(super) half_closes: bool,
 }
@@ -54,7 +55,8 @@ pub(super) struct LinkService {
 impl LinkService {
     fn handles(&self) -> Handles {
         if !self.is_gone.get() {
-            return Handles::Alive;
+            let is_stuck = self.are_readers_gone.get() && !self.inbox.lock().arrivals.is_empty();
+            return if is_stuck { Handles::UnableToRead } else { Handles::Alive };
         }
         let inbox = self.inbox.lock();
         let has_unread = inbox.has_unread || !inbox.arrivals.is_empty();

@@ -53,6 +53,8 @@ impl RankEvent {
 pub struct MeshHandle {
     shared: Arc<Shared<State>>,
     owner: Arc<Owner>,
+    /// Dropped after the owner, as that of a link is.
+    _readers: Arc<Owner>,
     options: Arc<MeshOptions>,
 }
 
@@ -85,7 +87,8 @@ impl MeshHandle {
                 let ranks: Vec<_> = (0..options.ranks()).map(rank).collect();
                 mesh.set_wakers(|rank| ranks[rank].waker.clone());
                 let shared = Shared::new(State::new(ranks.len()));
-                let (owner, is_gone) = Owner::new(handle, own.waker);
+                let (owner, is_gone) = Owner::new(handle.clone(), own.waker.clone());
+                let (_readers, are_readers_gone) = Owner::new(handle, own.waker);
                 let service = MeshService {
                     mesh,
                     first_context: own.context,
@@ -94,10 +97,11 @@ impl MeshHandle {
                     touched,
                     timers: BTreeSet::new(),
                     is_gone,
+                    are_readers_gone,
                     is_ending: false,
                     failure: None,
                 };
-                Ok((service, Self { shared, owner, options: Arc::new(options) }))
+                Ok((service, Self { shared, owner, _readers, options: Arc::new(options) }))
             })
         });
         started.await?

@@ -123,6 +123,7 @@ pub(super) struct MeshService {
     pub(super) touched: Touched,
     pub(super) timers: BTreeSet<(Time, usize)>,
     pub(super) is_gone: IsGone,
+    pub(super) are_readers_gone: IsGone,
     pub(super) is_ending: bool,
     /// The first link that failed after it had accepted messages.
     pub(super) failure: Option<Error>,
@@ -191,6 +192,13 @@ impl MeshService {
         self.timers.extend((next != Time::NEVER).then_some((next, rank)));
     }
 
+    fn fail_links_with_unread(&mut self, now: Time) {
+        let events = std::mem::take(&mut self.shared.lock().events);
+        for queued in events.iter().filter(|queued| matches!(queued, Queued::Arrival(..))) {
+            self.pump(queued.rank(), Handles::UnableToRead, false, now);
+        }
+    }
+
     fn end(&mut self, stopped: Option<evfab_api::Error>) {
         let mut state = self.shared.lock();
         state.end = Some(self.failure.take().or(stopped.map(Error::from)).map_or(Ok(()), Err));
@@ -209,7 +217,11 @@ impl Service for MeshService {
     }
 
     fn advance(&mut self, scope: &mut Scope<'_>) -> ControlFlow<(), Time> {
-        let (now, state) = (scope.transport().now(), self.shared.lock());
+        let now = scope.transport().now();
+        if self.are_readers_gone.get() && !self.is_gone.get() {
+            self.fail_links_with_unread(now);
+        }
+        let state = self.shared.lock();
         let has_unread = || state.events.iter().any(|queued| matches!(queued, Queued::Arrival(..)));
         let handles = match self.is_gone.get() {
             true if has_unread() => Handles::GoneWithUnread,

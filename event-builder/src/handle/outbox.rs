@@ -1,12 +1,13 @@
 //! The messages that a link's senders have accepted, and how they get onto the link.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
-use std::task::Waker;
+use std::sync::{Arc, Weak};
+use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use evfab_api::handle::service::{Shared, Topic};
-use evfab_api::{BoxChannel, Buffer, ErrorKind, Parts, Pool, Time};
+use evfab_api::provider::Cause;
+use evfab_api::{BoxChannel, Buffer, ErrorKind, Parts, Pool, Step, Time};
 
 use crate::link::{Link, LinkError, SendError};
 
@@ -14,6 +15,8 @@ use crate::link::{Link, LinkError, SendError};
 pub(super) const ROOM: Topic = Topic(0);
 /// Frames have gone to the transport, or the link has ended.
 pub(super) const PROGRESS: Topic = Topic(1);
+/// Room, for sinks. They take no place in line, as they keep their message when their future is dropped.
+pub(super) const ANY_ROOM: Topic = Topic(2);
 
 pub(super) struct Frame {
     pub(super) parts: Parts,
@@ -71,11 +74,25 @@ pub(super) struct Outbox {
     /// Has the pump run.
     pub(super) waker: Waker,
     pub(super) batches: Option<Pool>,
+    /// For that pool, which would keep the waker of every future that was dropped.
+    pub(super) on_free_batch: Waker,
     /// The longest message and the longest batch that the peer takes.
     pub(super) message_limit: usize,
     pub(super) batch_limit: usize,
     /// Frames that may wait for credit before a send has to.
     pub(super) capacity: u64,
+}
+
+struct FreeBatch(Weak<Shared<State>>);
+
+impl Wake for FreeBatch {
+    fn wake(self: Arc<Self>) {
+        if let Some(shared) = self.0.upgrade() {
+            let mut state = shared.lock();
+            state.wake_first(ROOM);
+            state.wake_all(ANY_ROOM);
+        }
+    }
 }
 
 impl Outbox {
@@ -84,6 +101,7 @@ impl Outbox {
         if wish > state.wish {
             state.wish = wish;
             state.wake_all(ROOM);
+            state.wake_all(ANY_ROOM);
             state.wake(Some(self.waker.clone()));
         }
     }
@@ -99,10 +117,18 @@ pub(super) struct Pump {
     linger_until: Option<Time>,
 }
 
+static UNREAD: Cause = Cause::lasting(
+    ErrorKind::Aborted,
+    "messages came, and only senders are left to receive them",
+    "Keep the link's or the mesh's handle, and receive",
+);
+
 /// Whether a link whose handles are gone may still confirm a finish.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Handles {
     Alive,
+    /// Only senders are left, and the peer has sent messages.
+    UnableToRead,
     Gone,
     /// And messages of the peer were dropped unread.
     GoneWithUnread,
@@ -112,8 +138,10 @@ impl Pump {
     /// For a link that has opened.
     pub(super) fn new(link: &Link<BoxChannel>, waker: Waker) -> Self {
         let (options, message_limit) = (link.options(), link.peer_message_size().unwrap_or(0));
+        let shared = Shared::new(State::default());
         let outbox = Outbox {
-            shared: Shared::new(State::default()),
+            on_free_batch: Arc::new(FreeBatch(Arc::downgrade(&shared))).into(),
+            shared,
             waker,
             batches: link.batches().cloned(),
             message_limit,
@@ -137,6 +165,10 @@ impl Pump {
         let is_last = wish != Wish::Open || handles != Handles::Alive;
         let mut batch_due = self.take_frames(&mut state, is_last, link.credit(), now);
         drop(state);
+        if handles == Handles::UnableToRead {
+            link.fail(UNREAD.at(Step::Receive));
+            return Time::NEVER;
+        }
         if wish == Wish::Abort {
             link.abort();
             return Time::NEVER;
@@ -202,8 +234,7 @@ impl Pump {
         let mut state = self.outbox.shared.lock();
         state.seal_batch();
         state.end = Some(end);
-        state.wake_all(ROOM);
-        state.wake_all(PROGRESS);
+        [ROOM, ANY_ROOM, PROGRESS].into_iter().for_each(|topic| state.wake_all(topic));
         let (unsent, was_used) = (std::mem::take(&mut state.frames), state.accepted > 0);
         drop((state, unsent));
         was_used

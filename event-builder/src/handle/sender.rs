@@ -11,7 +11,7 @@ use evfab_api::provider::Cause;
 use evfab_api::{ErrorKind, Parts, Refused, Step};
 use futures_sink::Sink;
 
-use super::outbox::{Frame, Outbox, PROGRESS, ROOM, State, Wish};
+use super::outbox::{ANY_ROOM, Frame, Outbox, PROGRESS, ROOM, State, Wish};
 use super::owner::Owner;
 use crate::link::{LinkError, PREFIX, SendError};
 
@@ -25,7 +25,8 @@ static TOO_MANY_PARTS: Cause = Cause::lasting(
 ///
 /// Messages go out in the order in which their futures are first polled. A message is *accepted*
 /// once it is in the link's queue, where as many wait for credit as the link has credits of its
-/// own. Only a finish confirms that the peer has had them.
+/// own. Only a finish confirms that the peer has had them. If only senders are left of a link or a mesh,
+/// a message from the peer fails the link.
 #[derive(Clone, derive_more::Debug)]
 #[debug("LinkSender")]
 pub struct LinkSender {
@@ -127,7 +128,7 @@ impl LinkSender {
 
     /// Like [`push`](Self::push), but fails with [`SendError::Stalled`] if that would wait.
     pub fn try_push(&self, message: &[u8]) -> Result<(), SendError> {
-        let cx = &mut Context::from_waker(Waker::noop());
+        let cx = &Context::from_waker(Waker::noop());
         match self.poll_push(&mut Waiter::new(ROOM), cx, message, message.len()) {
             Poll::Ready(pushed) => pushed.map(drop),
             Poll::Pending => Err(SendError::Stalled),
@@ -138,28 +139,30 @@ impl LinkSender {
     pub(super) fn poll_push(
         &self,
         waiter: &mut Waiter<State>,
-        cx: &mut Context<'_>,
+        cx: &Context<'_>,
         bytes: &[u8],
         least: usize,
     ) -> Poll<Result<usize, SendError>> {
-        let Outbox { shared, waker, batches, batch_limit, .. } = &*self.outbox;
+        let Outbox { shared, waker, batches, on_free_batch, batch_limit, .. } = &*self.outbox;
         let batches = batches.as_ref().ok_or(SendError::NoBatching)?;
         let needed = least.saturating_add(PREFIX);
         if needed > *batch_limit {
             let limit = batch_limit.saturating_sub(PREFIX);
             return Poll::Ready(Err(SendError::TooLong { len: least, limit }));
         }
-        let own = cx.waker();
+        let skips_line = waiter.topic() == ANY_ROOM;
         waiter.poll(shared, cx, |state, is_first| {
             if let Some(error) = state.refusal() {
                 return Some(Err(error));
             }
-            if !is_first {
+            if !is_first && !skips_line {
                 return None;
             }
             if state.batch.as_ref().is_none_or(|(batch, _)| batch_limit - batch.len() < needed) {
                 let was_sealed = state.seal_batch();
-                if let Poll::Ready(batch) = batches.poll_take(&mut Context::from_waker(own)) {
+                if let Poll::Ready(batch) =
+                    batches.poll_take(&mut Context::from_waker(on_free_batch))
+                {
                     state.batch = Some((batch, None));
                 }
                 let has_news = was_sealed || state.batch.is_some();
@@ -216,13 +219,13 @@ impl LinkSender {
     /// [`push`](Self::push) and [`flush`](Self::flush) as a sink. Closing the sink finishes the
     /// link; on a link of a mesh it only flushes.
     pub fn sink(&self) -> LinkSink {
-        let (room, end) = (Waiter::new(ROOM), Waiter::new(PROGRESS));
+        let (room, end) = (Waiter::new(ANY_ROOM), Waiter::new(PROGRESS));
         LinkSink { sender: self.clone(), held: None, room, flush: None, end }
     }
 }
 
 /// The sink of [`LinkSender::sink`]. It holds one message while the link's batches are full, so
-/// flush or close it before you drop it.
+/// flush or close it before you drop it. Its messages keep their order, but may pass futures that wait.
 #[derive(Debug)]
 #[must_use = "sinks do nothing unless they are polled"]
 pub struct LinkSink {

@@ -143,6 +143,21 @@ fn a_batch_leaves_by_itself_and_a_dropped_link_delivers_but_does_not_confirm() {
 }
 
 #[test]
+fn a_message_that_only_a_sender_is_left_for_fails_the_link() {
+    let sim = Simulation::new(1);
+    let (near, far) = sim.block_on(links(&nets(&sim))).unwrap();
+    let sender = far.sender();
+    drop(far);
+    sender.blocking_push(b"still sends").unwrap();
+    assert!(near.blocking_receive().unwrap().is_some());
+    near.blocking_push(b"for nobody").unwrap();
+    assert!(near.blocking_finish().is_err());
+    assert!(
+        sim.block_on(sender.closed()).unwrap_err().to_string().contains("only senders are left")
+    );
+}
+
+#[test]
 fn a_link_is_a_sink_and_a_stream() {
     let sim = Simulation::new(1);
     let (near, far) = sim.block_on(links(&nets(&sim))).unwrap();
@@ -215,8 +230,9 @@ fn a_byte_stream_ends_as_a_socket_does() {
         server.read_to_string(&mut text).await.unwrap();
         server.write_all(b" and answer").await.unwrap();
         drop(server);
+        assert_eq!(client.finish().await.unwrap_err().kind(), io::ErrorKind::InvalidData);
         client.read_to_string(&mut text).await.unwrap();
-        assert_eq!((&*text, client.finish().await), ("question and answer", Ok(())));
+        assert_eq!((&*text, client.finish().await.ok()), ("question and answer", Some(())));
 
         let (mut client, mut server) = streams(&nets, small()).await;
         client.write_all(b"half is unread").await.unwrap();

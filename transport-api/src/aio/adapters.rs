@@ -8,8 +8,9 @@ use futures_core::Stream;
 use futures_lite::stream;
 use futures_sink::Sink;
 
+use super::dispatcher::NO_TOKEN;
 use super::{AsyncAcceptor, AsyncChannel};
-use crate::{Buffer, Error, ErrorKind, Transport};
+use crate::{Buffer, Channel, Error, ErrorKind, Transport};
 
 /// How long closing a sink may take to deliver what was accepted.
 pub(crate) const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -44,39 +45,36 @@ impl<T: Transport> AsyncChannel<T> {
     }
 
     /// [`feed`](Self::feed) and [`flush`](Self::flush) as a sink. It holds one message while the
-    /// queue is full, so flush or close it before you drop it. Closing it closes the channel, with
-    /// a timeout of 10 seconds.
+    /// queue is full, so flush or close it before you drop it. Its messages may pass futures that
+    /// wait. Closing it closes the channel, with a timeout of 10 seconds.
     pub fn sink(&self) -> impl Sink<Buffer, Error = Error> + Unpin {
-        ChannelSink { channel: self, feed: Box::pin(None), start: |buffer| self.feed(buffer) }
+        ChannelSink { channel: self, held: None }
     }
 }
 
-struct ChannelSink<'a, T: Transport, F, S> {
+/// It takes no place in line, as it keeps its message when its future is dropped.
+struct ChannelSink<'a, T: Transport> {
     channel: &'a AsyncChannel<T>,
-    feed: Pin<Box<Option<F>>>,
-    start: S,
+    held: Option<Buffer>,
 }
 
-impl<T, F, S, E> Sink<Buffer> for ChannelSink<'_, T, F, S>
-where
-    T: Transport,
-    F: Future<Output = Result<(), E>>,
-    S: Fn(Buffer) -> F + Unpin,
-    E: Into<Error>,
-{
+impl<T: Transport> Sink<Buffer> for ChannelSink<'_, T> {
     type Error = Error;
 
     fn poll_ready(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        let fed =
-            ready!(self.feed.as_mut().as_pin_mut().map_or(Poll::Ready(Ok(())), |it| it.poll(cx)));
-        self.feed.set(None);
-        Poll::Ready(fed.map_err(Into::into))
+        if let Some(buffer) = self.held.take() {
+            self.as_mut().start_send(buffer)?;
+        }
+        if self.held.is_some() { self.channel.slot().waiters.add(cx) } else { Poll::Ready(Ok(())) }
     }
 
     fn start_send(mut self: Pin<&mut Self>, buffer: Buffer) -> Result<(), Error> {
-        assert!(self.feed.is_none(), "start_send needs a poll_ready that succeeded");
-        let feed = (self.start)(buffer);
-        self.feed.set(Some(feed));
+        assert!(self.held.is_none(), "start_send needs a poll_ready that succeeded");
+        match self.channel.channel.send(buffer, NO_TOKEN) {
+            Ok(()) => self.channel.slot().fed += 1,
+            Err(full) if full.error.kind() == ErrorKind::QueueFull => self.held = Some(full.value),
+            Err(refused) => return Err(self.channel.explain(refused.error)),
+        }
         Ok(())
     }
 

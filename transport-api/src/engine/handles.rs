@@ -180,6 +180,10 @@ impl<P: Provider> Transport for Engine<P> {
         self.core.borrow_mut().counters()
     }
 
+    fn virtual_clock(&self) -> Option<Rc<dyn Sleeper>> {
+        self.sleeper.fd().is_none().then(|| self.sleeper.clone())
+    }
+
     fn checks(&self) -> Option<Properties> {
         Some(self.core.borrow().properties.clone())
     }

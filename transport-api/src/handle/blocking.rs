@@ -8,7 +8,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 
 use super::TransportHandle;
-use super::driver::Core;
+use super::driver::Local;
 
 /// The flag keeps a wake-up, should the future itself park and use up the thread's token.
 struct Unparker {
@@ -56,7 +56,8 @@ impl TransportHandle {
     pub fn block_on<F: Future>(&self, future: F) -> F::Output {
         let mut future = pin!(future);
         let mut poll = |waker: &Waker| future.as_mut().poll(&mut Context::from_waker(waker));
-        if let Some(output) = Core::local(&self.0.inbox).and_then(|core| core.block_on(&mut poll)) {
+        if let Some(output) = Local::find(&self.0.inbox).and_then(|local| local.block_on(&mut poll))
+        {
             return output;
         }
         let kept = UNPARKER.try_with(|kept| kept.take()).ok().flatten();

@@ -15,11 +15,52 @@ use super::status::Status;
 use super::{Call, WeakHandle};
 use crate::aio::{ROUNDS, Spin};
 use crate::error::cause;
+use crate::provider::{Armed, Sleep, Sleeper};
 use crate::{BoxTransport, Error, Event, EventKind, Step, Time};
 
 thread_local! {
     /// This thread's drivers, which its blocking calls must run.
-    static DRIVERS: RefCell<Vec<Weak<Core>>> = const { RefCell::new(Vec::new()) };
+    static DRIVERS: RefCell<Vec<Local>> = const { RefCell::new(Vec::new()) };
+}
+
+/// A driver of this thread, for as long as it has handles.
+#[derive(Clone)]
+pub(super) struct Local {
+    inbox: std::sync::Weak<Inbox<Call>>,
+    core: Weak<Core>,
+    /// A simulation goes on after one of its transports has stopped.
+    virtual_clock: Option<Rc<dyn Sleeper>>,
+}
+
+impl Local {
+    pub(super) fn find(inbox: &Arc<Inbox<Call>>) -> Option<Self> {
+        let is_it = |local: &&Self| local.inbox.as_ptr() == Arc::as_ptr(inbox);
+        DRIVERS.try_with(|drivers| drivers.borrow().iter().find(is_it).cloned()).ok().flatten()
+    }
+
+    pub(super) fn now(&self) -> Option<Time> {
+        let own = self.core.upgrade().and_then(|core| core.transport.upgrade());
+        own.map(|transport| transport.now()).or_else(|| Some(self.virtual_clock.as_ref()?.now()))
+    }
+
+    /// Polls a future, and runs the driver or the simulation in between. `None` if there is neither.
+    pub(super) fn block_on<R>(&self, mut poll: impl FnMut(&Waker) -> Poll<R>) -> Option<R> {
+        if let Some(output) = self.core.upgrade().and_then(|core| core.block_on(&mut poll)) {
+            return Some(output);
+        }
+        let clock = self.virtual_clock.as_ref()?;
+        let waker = clock.waker();
+        loop {
+            if let Poll::Ready(output) = poll(&waker) {
+                // A call further up the stack may sleep on the same clock.
+                waker.wake();
+                return Some(output);
+            }
+            if clock.arm(Sleep::until(Time::NEVER)) == Armed::Yes {
+                clock.block();
+            }
+        }
+    }
 }
 
 /// Owns a transport, and does the work of its [`TransportHandle`](super::TransportHandle)s. It
@@ -32,7 +73,7 @@ thread_local! {
 #[must_use = "a handle does nothing unless its driver runs"]
 pub struct Driver(Rc<Core>);
 
-pub(super) struct Core {
+struct Core {
     inbox: Arc<Inbox<Call>>,
     status: Arc<Shared<Status>>,
     handle: WeakHandle,
@@ -67,7 +108,7 @@ impl Driver {
         status: Arc<Shared<Status>>,
         handle: WeakHandle,
     ) -> Self {
-        let transport = Rc::new(transport);
+        let (virtual_clock, transport) = (transport.virtual_clock(), Rc::new(transport));
         let (services, items, events, spin, blocking_calls, task) = Default::default();
         let core = Rc::new(Core {
             inbox,
@@ -86,8 +127,9 @@ impl Driver {
             task,
         });
         DRIVERS.with_borrow_mut(|drivers| {
-            drivers.retain(|driver| driver.strong_count() > 0);
-            drivers.push(Rc::downgrade(&core));
+            drivers.retain(|local| local.inbox.strong_count() > 0);
+            let inbox = Arc::downgrade(&core.inbox);
+            drivers.push(Local { inbox, core: Rc::downgrade(&core), virtual_clock });
         });
         Self(core)
     }
@@ -169,21 +211,8 @@ fn end_cause(has_panicked: bool) -> Error {
 }
 
 impl Core {
-    /// The driver of this inbox, if it is on this thread.
-    pub(super) fn local(inbox: &Arc<Inbox<Call>>) -> Option<Rc<Self>> {
-        let find = |drivers: &RefCell<Vec<Weak<Self>>>| {
-            let drivers = drivers.borrow();
-            drivers.iter().filter_map(Weak::upgrade).find(|core| Arc::ptr_eq(&core.inbox, inbox))
-        };
-        DRIVERS.try_with(find).ok().flatten()
-    }
-
-    pub(super) fn now(&self) -> Option<Time> {
-        self.transport.upgrade().map(|transport| transport.now())
-    }
-
     /// Polls a future and runs the driver in turn. `None` if the driver has stopped first.
-    pub(super) fn block_on<R>(&self, mut poll: impl FnMut(&Waker) -> Poll<R>) -> Option<R> {
+    fn block_on<R>(&self, mut poll: impl FnMut(&Waker) -> Poll<R>) -> Option<R> {
         struct Blocking<'a>(&'a Core, Waker);
         impl Drop for Blocking<'_> {
             /// Whoever slept on the transport before must arm it anew.

@@ -82,7 +82,10 @@ impl Services {
     }
 
     pub(super) fn stop(&mut self, cause: Error) {
-        self.entries.drain().filter_map(|entry| entry.service).for_each(|mut one| one.stop(cause));
+        // All hear of it first, since dropping one calls the provider, which may panic.
+        let services = self.entries.iter_mut().filter_map(|(_, entry)| entry.service.as_mut());
+        services.for_each(|service| service.stop(cause));
+        self.entries.clear();
     }
 }
 

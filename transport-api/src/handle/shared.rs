@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use crate::sync::{Mutex, MutexGuard, lock};
 
 /// One of the things that tasks wait for in a [`Shared`]. They are numbered from 0.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Topic(pub usize);
 
 /// Those who wait for a topic, by their rising tickets.
@@ -108,11 +108,6 @@ impl<S> Guard<'_, S> {
         self.deferred.replaced = waker;
     }
 
-    /// Whether anyone waits for `topic`.
-    pub fn is_awaited(&self, Topic(topic): Topic) -> bool {
-        self.inner.lines.get(topic).is_some_and(|line| !line.is_empty())
-    }
-
     fn leave(&mut self, topic: Topic, ticket: u64) {
         let line = self.inner.line(topic);
         let position = line.partition_point(|(earlier, _)| *earlier < ticket);
@@ -150,6 +145,11 @@ impl<S> Waiter<S> {
     /// One that has no place yet.
     pub fn new(topic: Topic) -> Self {
         Self { topic, place: None }
+    }
+
+    /// What it waits for.
+    pub fn topic(&self) -> Topic {
+        self.topic
     }
 
     /// Runs `check`, and waits in line if that gives nothing. `check` is told whether nobody waits

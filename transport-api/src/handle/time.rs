@@ -8,7 +8,7 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use super::TransportHandle;
-use super::driver::Core;
+use super::driver::Local;
 use super::service::{Scope, Service, Shared, Topic};
 use crate::error::cause;
 use crate::{Error, Event, Step, Time};
@@ -65,11 +65,11 @@ impl TransportHandle {
     /// thread; other threads get the real time since the handle was made.
     pub fn now(&self) -> Time {
         let (instant, time) = self.0.epoch;
-        let local = Core::local(&self.0.inbox).and_then(|core| core.now());
+        let local = Local::find(&self.0.inbox).and_then(|local| local.now());
         local.unwrap_or_else(|| time + instant.elapsed())
     }
 
-    /// Waits for `duration` on the transport's clock, counted from the first poll.
+    /// Waits for `duration` on the transport's clock, counted from when the driver hears of it.
     ///
     /// # Errors
     ///

@@ -217,7 +217,9 @@ pub fn run_futures(simulation: &Simulation) {
             }
         });
     }
-    simulation.run_for(Phase::Close.start(setup.profile) - simulation.now());
+    // A channel whose handles were dropped has 10 seconds to deliver.
+    simulation
+        .run_for(Phase::Close.start(setup.profile) + Duration::from_secs(11) - simulation.now());
     let actors = actors.take();
     for (restarts, actor) in actors {
         actor.upgrade().filter(|it| it.node.restarts() == restarts).inspect(|actor| actor.audit());

@@ -222,7 +222,10 @@ fn instructions(samples: &Samples) -> Option<String> {
     let rows = cases.map(|(name, case, has_target)| {
         let alone = counts.get(case).copied().unwrap_or_default();
         let bounds = [("", MOST_INSTRUCTIONS), ("-500", alone + alone / 10)];
-        let others = ["-erased", "-async"].map(|suffix| (suffix, u32::MAX));
+        let erased = counts.get(&format!("{case}-erased")).copied().unwrap_or_default();
+        let (most_async, most_c) =
+            if case == "send" { (450, erased + 30) } else { (400, u32::MAX) };
+        let others = [("-erased", u32::MAX), ("-async", most_async), ("-c", most_c)];
         let cells = bounds.into_iter().chain(others).map(|(suffix, most)| {
             let count = counts.get(&format!("{case}{suffix}"))?;
             Some(verdict(count, !has_target || *count <= most))
@@ -230,7 +233,7 @@ fn instructions(samples: &Samples) -> Option<String> {
         let target = format!("≤ {MOST_INSTRUCTIONS}; 500 channels within 10%");
         row(&[name, if has_target { &target } else { "" }], cells)
     });
-    let columns = ["1 channel", "500 channels", "Erased", "Async"];
+    let columns = ["1 channel", "500 channels", "Erased", "Async", "C"];
     Some(table(headings(&["Instructions", "Target"], &columns), rows))
 }
 

@@ -7,7 +7,7 @@ use futures_core::{FusedStream, Stream};
 use futures_sink::Sink;
 
 use super::ChannelHandle;
-use super::state::{ARRIVAL, Action, PHASE, ROOM, Report, State, Value};
+use super::state::{ANY_ROOM, ARRIVAL, Action, PHASE, Report, State, Value};
 use crate::aio::CLOSE_TIMEOUT;
 use crate::handle::service::Waiter;
 use crate::{Buffer, Error};
@@ -51,7 +51,7 @@ impl FusedStream for ChannelStream {
 }
 
 /// The sink of [`ChannelHandle::sink`]. It holds one message while the channel's queue is full, so
-/// flush or close it before you drop it.
+/// flush or close it before you drop it. Its messages keep their order, but may pass futures that wait.
 #[derive(Debug)]
 #[must_use = "sinks do nothing unless they are polled"]
 pub struct ChannelSink {
@@ -64,7 +64,13 @@ pub struct ChannelSink {
 
 impl ChannelSink {
     pub(super) fn new(channel: ChannelHandle) -> Self {
-        Self { channel, held: None, room: Waiter::new(ROOM), flush: None, end: Waiter::new(PHASE) }
+        Self {
+            channel,
+            held: None,
+            room: Waiter::new(ANY_ROOM),
+            flush: None,
+            end: Waiter::new(PHASE),
+        }
     }
 
     fn poll_held(&mut self, cx: &Context<'_>) -> Poll<Result<(), Error>> {
@@ -90,8 +96,6 @@ impl Sink<Buffer> for ChannelSink {
         assert!(self.held.is_none(), "start_send needs a poll_ready that succeeded");
         (self.held, self.flush) = (Some(Value::Buffer(buffer)), None);
         let queued = self.poll_held(&Context::from_waker(Waker::noop()));
-        // A place in line would hold up other senders until the sink is polled again.
-        self.room = Waiter::new(ROOM);
         if let Poll::Ready(result) = queued { result } else { Ok(()) }
     }
 

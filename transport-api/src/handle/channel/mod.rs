@@ -14,7 +14,7 @@ use std::time::Duration;
 pub use adapters::{ChannelSink, ChannelStream};
 
 use self::service::ChannelService;
-use self::state::{ARRIVAL, Action, PHASE, Payload, ROOM, Report, State, Wish};
+use self::state::{ANY_ROOM, ARRIVAL, Action, PHASE, Payload, ROOM, Report, State, Wish};
 use super::acceptor::Handshake;
 use super::service::{Registration, Scope, Shared, Waiter};
 use super::{Failed, TransportHandle};
@@ -53,6 +53,7 @@ impl Front {
         if state.wish == Wish::Open || wish == Wish::Abort {
             state.wish = wish;
             state.wake_all(ROOM);
+            state.wake_all(ANY_ROOM);
             state.wake(Some(self.own.waker.clone()));
         }
     }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use super::ChannelHandle;
-use super::state::{Action, FED, FLUSHED, Op, Outcome, Payload, ROOM, Report, Slot, State, Value};
+use super::state::{
+    ANY_ROOM, Action, FED, FLUSHED, Op, Outcome, Payload, ROOM, Report, Slot, State, Value,
+};
 use crate::error::cause;
 use crate::handle::Failed;
 use crate::handle::service::{Shared, Waiter};
@@ -82,11 +84,12 @@ impl ChannelHandle {
             self.check(value, Access::SEND, Step::Send)?;
         }
         let depth = self.0.transport.info().limits.send_depth;
+        let skips_line = waiter.topic() == ANY_ROOM;
         let queued = waiter.poll(&self.0.shared, cx, |state, is_first| {
             if !state.is_open() {
                 return Some(Err(cause::CHANNEL_CLOSED.at(action.step()).with_peer(state.peer)));
             }
-            let value = value.take_if(|_| is_first && state.unposted < depth)?;
+            let value = value.take_if(|_| (is_first || skips_line) && state.unposted < depth)?;
             let slot = || Slot::Waiting { waker: None, is_posted: false };
             let key = (report != Report::Fed).then(|| state.slots.insert(slot()));
             state.fed.0 += u64::from(key.is_none());

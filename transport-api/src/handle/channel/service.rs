@@ -5,7 +5,8 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use super::state::{
-    ARRIVAL, Action, FLUSHED, Op, Outcome, PHASE, Payload, ROOM, Report, Slot, State, Value, Wish,
+    ANY_ROOM, ARRIVAL, Action, FLUSHED, Op, Outcome, PHASE, Payload, ROOM, Report, Slot, State,
+    Value, Wish,
 };
 use crate::error::cause;
 use crate::handle::acceptor::Handshake;
@@ -232,6 +233,7 @@ impl ChannelService {
         if self.taken > 0 {
             state.unposted -= std::mem::take(&mut self.taken);
             state.wake_first(ROOM);
+            state.wake_all(ANY_ROOM);
         }
         if let Some(end) = self.end {
             self.tell_end(end, &mut state);
@@ -300,7 +302,9 @@ impl ChannelService {
             state.feed_failure.get_or_insert(lost);
         }
         state.end = Some(end);
-        [ROOM, ARRIVAL, FLUSHED, PHASE].into_iter().for_each(|topic| state.wake_all(topic));
+        [ROOM, ANY_ROOM, ARRIVAL, FLUSHED, PHASE]
+            .into_iter()
+            .for_each(|topic| state.wake_all(topic));
     }
 
     /// Gives the channel up, if it is open and has never been used.
@@ -311,7 +315,8 @@ impl ChannelService {
         let is_queued = state.unposted + state.open_receives + state.arrivals.len() > 0;
         drop(state);
         let counters = channel.ok_or(closed)?.counters();
-        if is_queued || counters.sends_in_flight + counters.receives_posted > 0 {
+        let in_flight = counters.sends_in_flight + counters.receives_posted;
+        if is_queued || in_flight + counters.messages_sent + counters.messages_received > 0 {
             return Err(cause::CHANNEL_IN_USE.at(Step::Connected));
         }
         self.end = Some(Err(cause::HANDED_OVER.at(Step::Connected)));

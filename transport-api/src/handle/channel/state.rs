@@ -19,6 +19,8 @@ pub(in crate::handle) const ARRIVAL: Topic = Topic(1);
 pub(super) const FLUSHED: Topic = Topic(2);
 /// The connection, the end, or room in the transport.
 pub(in crate::handle) const PHASE: Topic = Topic(3);
+/// Room, for sinks. They take no place in line, as they keep their message when their future is dropped.
+pub(super) const ANY_ROOM: Topic = Topic(4);
 
 #[derive(Clone, Copy, Debug)]
 pub(in crate::handle) enum Action {
