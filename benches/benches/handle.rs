@@ -1,7 +1,7 @@
 //! What it costs to reach a transport from another thread.
 //!
-//! `cargo bench --bench handle -- [PROVIDER [ROUNDS]]` prints medians with their quartiles. The cases of a
-//! round run one after the other, in an order that rotates.
+//! `cargo bench --bench handle -- [PROVIDER [ROUNDS]]` prints medians with their quartiles. The
+//! cases of a round run one after the other, in an order that rotates.
 
 use std::error::Error;
 use std::hint::spin_loop;

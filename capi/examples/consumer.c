@@ -147,7 +147,8 @@ int main(int argc, char **argv) {
     if (argc == 3 && strcmp(argv[1], "--name") == 0) {
         struct totals totals = {0};
         status = consume(argv[2], &totals);
-        printf("%" PRIu64 " events, %" PRIu64 " of them whole, with %" PRIu64 " bytes\n", totals.events, totals.whole, totals.bytes);
+        printf("%" PRIu64 " events, %" PRIu64 " of them whole, with %" PRIu64 " bytes\n", totals.events, totals.whole,
+               totals.bytes);
     } else {
         status = with_own_builder(argc < 2 ? "sim" : argv[1]);
     }

@@ -23,7 +23,8 @@ using Samples = std::array<std::uint16_t, 64>;
 
 std::size_t read_out(std::uint64_t id, std::size_t source, Samples &samples) {
     const std::size_t count = (id * 7 + source) % samples.size();
-    for (std::size_t place = 0; place < count; place++) samples[place] = static_cast<std::uint16_t>(id + source * place);
+    for (std::size_t place = 0; place < count; place++)
+        samples[place] = static_cast<std::uint16_t>(id + source * place);
     return count * sizeof samples[0];
 }
 
@@ -56,7 +57,8 @@ public:
 
     void take(evfab::Block block) override {
         for (const evfab::BuiltEvent event : block) {
-            if (event.integrity != EVFAB_WHOLE) throw std::runtime_error("event " + std::to_string(event.id) + " is not whole");
+            if (event.integrity != EVFAB_WHOLE)
+                throw std::runtime_error("event " + std::to_string(event.id) + " is not whole");
             for (const evfab_fragment &fragment : event.fragments) {
                 const std::size_t size = read_out(event.id, fragment.source, expected_);
                 if (fragment.len != size || std::memcmp(fragment.payload, expected_.data(), size) != 0) {
@@ -75,7 +77,8 @@ private:
 
 // One process of the experiment. A node never calls the source or the sink that its role does not need.
 evfab_stats be_node(const std::string &provider, const evfab::Config &config, std::size_t rank, Tally &tally) {
-    evfab::Node node(evfab::Transport::open(provider), config, rank, evfab::Source::of(std::make_unique<Detector>(rank)),
+    evfab::Node node(evfab::Transport::open(provider), config, rank,
+                     evfab::Source::of(std::make_unique<Detector>(rank)),
                      evfab::Sink::of(std::make_unique<Filter>(tally)));
     node.run();
     return node.stats();
@@ -105,7 +108,8 @@ void on_simulator() {
     Tally tally;
     evfab::Simulation simulation(1);
     std::vector<std::string> addresses;
-    for (std::size_t rank = 0; rank < sources + builders; rank++) addresses.push_back("node" + std::to_string(rank) + ":7000");
+    for (std::size_t rank = 0; rank < sources + builders; rank++)
+        addresses.push_back("node" + std::to_string(rank) + ":7000");
     const evfab::Config config = configure(addresses);
     for (std::size_t rank = 0; rank < sources + builders; rank++) {
         simulation.add_node("node" + std::to_string(rank));
@@ -158,7 +162,8 @@ int main(int argc, char **argv) try {
         on_both();
     } else if (words.size() == 1) {
         words[0] == "sim" ? on_simulator() : on_fabric(words[0]);
-    } else if (words.size() == 3 && !words[2].empty() && words[2].find_first_not_of("0123456789") == std::string::npos) {
+    } else if (words.size() == 3 && !words[2].empty() &&
+               words[2].find_first_not_of("0123456789") == std::string::npos) {
         Tally tally;
         const evfab_stats stats = be_node(words[0], evfab::Config::load(words[1]), std::stoul(words[2]), tally);
         std::cout << stats.fragments_read << " fragments read, " << stats.events_built << " events built\n";

@@ -171,7 +171,8 @@ public:
     // Makes the first `size` bytes the contents, whatever they hold.
     void resize(std::size_t size) {
         if (size > capacity()) {
-            throw std::length_error(std::to_string(size) + " bytes do not fit a buffer of " + std::to_string(capacity()));
+            throw std::length_error(std::to_string(size) + " bytes do not fit a buffer of " +
+                                    std::to_string(capacity()));
         }
         size_ = size;
     }
@@ -250,13 +251,15 @@ private:
 // Bytes with a version and a checksum, for connect data or a message.
 inline std::string encode_handles(const std::vector<RemoteHandle> &handles) {
     std::string bytes(7 + 26 * handles.size(), '\0');
-    bytes.resize(detail::out<std::size_t>(evfab_handles_encode, handles.data(), handles.size(), bytes.data(), bytes.size()));
+    bytes.resize(
+        detail::out<std::size_t>(evfab_handles_encode, handles.data(), handles.size(), bytes.data(), bytes.size()));
     return bytes;
 }
 
 inline std::vector<RemoteHandle> decode_handles(std::string_view bytes) {
     std::vector<RemoteHandle> handles(bytes.size() / 2);
-    handles.resize(detail::out<std::size_t>(evfab_handles_decode, bytes.data(), bytes.size(), handles.data(), handles.size()));
+    handles.resize(
+        detail::out<std::size_t>(evfab_handles_decode, bytes.data(), bytes.size(), handles.data(), handles.size()));
     return handles;
 }
 
@@ -306,10 +309,13 @@ public:
     [[nodiscard]] bool try_write(Parts &parts, const RemoteHandle &target, std::uint64_t offset,
                                  std::optional<std::uint32_t> notification = {}, std::uint64_t token = 0) {
         const std::uint32_t *value = notification ? &*notification : nullptr;
-        return parts.post([&](auto first, auto count) { return evfab_write(get(), first, count, &target, offset, value, token); });
+        return parts.post(
+            [&](auto first, auto count) { return evfab_write(get(), first, count, &target, offset, value, token); });
     }
-    [[nodiscard]] bool try_read(Parts &parts, const RemoteHandle &source, std::uint64_t offset, std::uint64_t token = 0) {
-        return parts.post([&](auto first, auto count) { return evfab_read(get(), first, count, &source, offset, token); });
+    [[nodiscard]] bool try_read(Parts &parts, const RemoteHandle &source, std::uint64_t offset,
+                                std::uint64_t token = 0) {
+        return parts.post(
+            [&](auto first, auto count) { return evfab_read(get(), first, count, &source, offset, token); });
     }
 
     void send(Buffer &&buffer, std::uint64_t token = 0) { must(try_send(buffer, token)); }
@@ -324,7 +330,9 @@ public:
         must(try_read(parts, source, offset, token));
     }
 
-    void receive_from(const Pool &pool, std::size_t channels = 1) { check(evfab_receive_from(get(), pool.get(), channels)); }
+    void receive_from(const Pool &pool, std::size_t channels = 1) {
+        check(evfab_receive_from(get(), pool.get(), channels));
+    }
     RemoteHandle handle_for_peer(const Region &region) const {
         return detail::out<RemoteHandle>(evfab_handle_for_peer, get(), region.get());
     }
@@ -492,12 +500,18 @@ public:
         options.rank_count = in_c.size();
         return Config(detail::out<evfab_config *>(evfab_config_new, &options));
     }
-    static Config load(const std::string &path) { return Config(detail::out<evfab_config *>(evfab_config_load, path.c_str())); }
-    static Config parse(const std::string &text) { return Config(detail::out<evfab_config *>(evfab_config_parse, text.c_str())); }
+    static Config load(const std::string &path) {
+        return Config(detail::out<evfab_config *>(evfab_config_load, path.c_str()));
+    }
+    static Config parse(const std::string &text) {
+        return Config(detail::out<evfab_config *>(evfab_config_parse, text.c_str()));
+    }
 
     std::size_t rank_count() const noexcept { return evfab_config_rank_count(get()); }
     bool is_source(std::size_t rank) const noexcept { return evfab_config_rank_flags(get(), rank) & EVFAB_RANK_SOURCE; }
-    bool is_builder(std::size_t rank) const noexcept { return evfab_config_rank_flags(get(), rank) & EVFAB_RANK_BUILDER; }
+    bool is_builder(std::size_t rank) const noexcept {
+        return evfab_config_rank_flags(get(), rank) & EVFAB_RANK_BUILDER;
+    }
     std::size_t rank_named(const std::string &name) const {
         return detail::out<std::size_t>(evfab_config_rank_named, get(), name.c_str());
     }
@@ -547,7 +561,8 @@ public:
     bool is_whole() const noexcept { return evfab_block_is_whole(get()); }
     BuiltEvent operator[](std::size_t index) const {
         const auto event = detail::filled<evfab_built_event>(evfab_block_event, get(), index);
-        return {event.id, event.integrity, {event.fragments, event.fragment_count}, {event.missing, event.missing_count}};
+        return {
+            event.id, event.integrity, {event.fragments, event.fragment_count}, {event.missing, event.missing_count}};
     }
     Iterator begin() const noexcept { return {*this, 0}; }
     Iterator end() const noexcept { return {*this, size()}; }
@@ -680,11 +695,13 @@ public:
         return of(std::make_unique<Function>(std::move(function)));
     }
 
-    static Source generator(std::size_t mean, std::size_t std_dev = 0, std::uint64_t seed = 0, std::uint64_t per_second = 0) {
+    static Source generator(std::size_t mean, std::size_t std_dev = 0, std::uint64_t seed = 0,
+                            std::uint64_t per_second = 0) {
         return Source(detail::out<evfab_source *>(evfab_source_generator, mean, std_dev, seed, per_second));
     }
     static Source producers(Transport &transport, const Config &config, std::size_t rank, const std::string &name) {
-        return Source(detail::out<evfab_source *>(evfab_source_producers, transport.get(), config.get(), rank, name.c_str()));
+        return Source(
+            detail::out<evfab_source *>(evfab_source_producers, transport.get(), config.get(), rank, name.c_str()));
     }
 };
 
@@ -752,7 +769,8 @@ public:
 class Recording : public detail::Owner<evfab_recording, evfab_recording_free> {
 public:
     explicit Recording(const std::string &path, std::optional<std::uint64_t> run_number = {})
-        : Owner(detail::out<evfab_recording *>(evfab_recording_open, path.c_str(), run_number ? &*run_number : nullptr)) {}
+        : Owner(detail::out<evfab_recording *>(evfab_recording_open, path.c_str(),
+                                               run_number ? &*run_number : nullptr)) {}
 
     // The block is empty after the last. After an error of EVFAB_DAMAGED you can go on.
     Block next() { return Block(detail::out<evfab_block *>(evfab_recording_next, get())); }
@@ -811,7 +829,9 @@ public:
 
     // Starts a program, with EVFAB_PROGRAM_ flags. What it refers to must last until `run` or `stop` has returned.
     void spawn(const std::string &node, std::function<void()> program, std::uint64_t flags = 0) {
-        const auto call = [](void *user) noexcept { return detail::catching(*static_cast<std::function<void()> *>(user)); };
+        const auto call = [](void *user) noexcept {
+            return detail::catching(*static_cast<std::function<void()> *>(user));
+        };
         check(evfab_sim_spawn(sim_, node.c_str(), call, &programs_.emplace_back(std::move(program)), flags));
     }
 

@@ -56,7 +56,8 @@ struct Pair {
                 backlog.erase(found);
                 return event;
             }
-            if (!transport.next_events(events, 20s)) throw std::runtime_error("no event of kind " + std::to_string(kind));
+            if (!transport.next_events(events, 20s))
+                throw std::runtime_error("no event of kind " + std::to_string(kind));
         }
     }
 
@@ -110,7 +111,8 @@ TEST(Transport, PartsAndRmaUseTheCallersMemory) {
         EXPECT_EQ(pair.next(EVFAB_EVENT_RECEIVED).buffer.text(), "ri-ng");
         EXPECT_EQ(pair.next(EVFAB_EVENT_SENT).buffer.text(), "-");
 
-        const RemoteHandle target = decode_handles(encode_handles({pair.far.handle_for_peer(ring), ring.handle()})).at(0);
+        const RemoteHandle target =
+            decode_handles(encode_handles({pair.far.handle_for_peer(ring), ring.handle()})).at(0);
         pair.near.write(pair.message("new"), target, 8, 41);
         EXPECT_EQ(pair.next(EVFAB_EVENT_NOTIFIED).token, 41u);
         pair.next(EVFAB_EVENT_WRITTEN).check();
@@ -159,7 +161,8 @@ TEST(Transport, AFullQueueLeavesTheBufferAndEventsWaitForRoomInTheArray) {
         } events[2];
         std::memset(events, 0xff, sizeof events);
         ASSERT_EQ(evfab_poll_sized(pair.transport.get(), &events[0].known, 2, sizeof events[0]), 2);
-        EXPECT_EQ(std::tuple(events[1].known.token, events[1].known.status, events[1].unknown), std::tuple(1u, EVFAB_CANCELLED, 0u));
+        EXPECT_EQ(std::tuple(events[1].known.token, events[1].known.status, events[1].unknown),
+                  std::tuple(1u, EVFAB_CANCELLED, 0u));
         for (auto &event : events) evfab_buffer_release(event.known.buffer);
         EXPECT_FALSE(pair.transport.prepare_wait());
         pair.far.set_context(9);
@@ -179,7 +182,8 @@ TEST(Transport, TheWaitDescriptorCoversTimersAndWakers) {
     EXPECT_TRUE(transport.cancel_timer(transport.set_timer(transport.now() + 1ms, 1)));
     transport.set_timer(transport.now() + 5ms, 2);
     while (events.empty() && !transport.poll(events)) ASSERT_TRUE(sleep_on_it());
-    EXPECT_EQ(std::pair(events.at(0).kind, events.at(0).context), (std::pair<evfab_event_kind, std::uint64_t>(EVFAB_EVENT_TIMER, 2)));
+    EXPECT_EQ(std::pair(events.at(0).kind, events.at(0).context),
+              (std::pair<evfab_event_kind, std::uint64_t>(EVFAB_EVENT_TIMER, 2)));
 
     while (!transport.prepare_wait()) transport.poll(events);
     std::thread([waker = transport.waker()] { waker.wake(); }).join();
@@ -380,7 +384,8 @@ Sink collect(std::string &text) {
     return Sink::of([&](Block block) {
         for (const BuiltEvent event : block) {
             text += std::to_string(event.id) + ":";
-            for (const auto &fragment : event.fragments) text.append(static_cast<const char *>(fragment.payload), fragment.len);
+            for (const auto &fragment : event.fragments)
+                text.append(static_cast<const char *>(fragment.payload), fragment.len);
         }
     });
 }
@@ -388,10 +393,12 @@ Sink collect(std::string &text) {
 TEST(Builder, WhatACallbackThrowsIsTheRunsError) {
     on_host([] {
         std::string text;
-        Node failing_source(Transport::open(), alone(100), 0, Source::of([](Packer &) { throw std::runtime_error("no beam"); }), collect(text));
+        Node failing_source(Transport::open(), alone(100), 0,
+                            Source::of([](Packer &) { throw std::runtime_error("no beam"); }), collect(text));
         EXPECT_HAS(error_of([&] { failing_source.run(); }).what(), "the source failed: no beam");
         failing_source.reset();
-        Node failing_sink(Transport::open(), alone(100), 0, Source::generator(8), Sink::of([](Block) { throw std::runtime_error("no tape"); }));
+        Node failing_sink(Transport::open(), alone(100), 0, Source::generator(8),
+                          Sink::of([](Block) { throw std::runtime_error("no tape"); }));
         EXPECT_HAS(error_of([&] { failing_sink.run(); }).what(), "the sink failed: no tape");
         EXPECT_EQ(failing_sink.stats().events_built, 0u);
         EXPECT_GE(failing_sink.stats().fragments_lost, 10u);
@@ -433,11 +440,14 @@ TEST(Builder, ARingIsSentInPlaceAndRunFilesReplayIt) {
             EXPECT_EQ(evfab_packer_attach(packer.get(), UINT64_MAX, ring.get(), 2, 1), EVFAB_INVALID_INPUT);
             if (packer.try_attach(id, ring, 2, 1)) id *= 2;
         });
-        Node(transport, config, 0, std::move(source), Sink::tee(collect(built), Sink::files(config, 0, folder.path))).run();
+        Node(transport, config, 0, std::move(source), Sink::tee(collect(built), Sink::files(config, 0, folder.path)))
+            .run();
         EXPECT_EQ(ring.free_position(), 10u);
 
         const Recording recording(folder.path);
-        Node(Transport::open(), recording.apply_to(Config::of({{"host:7001"}})), 0, recording.replay(0), collect(replayed)).run();
+        Node(Transport::open(), recording.apply_to(Config::of({{"host:7001"}})), 0, recording.replay(0),
+             collect(replayed))
+            .run();
     });
     EXPECT_EQ(built, "5:abc10:cde20:efg40:gab80:bcd");
     EXPECT_EQ(replayed, built);

@@ -79,8 +79,8 @@ impl Subject {
         Ok(Self { transport: erase(proxy), faults: faults.recv().ok() })
     }
 
-    /// Puts the transport behind a [handle](evfab_api::handle). `run` must keep its driver running on this
-    /// thread, as a task of a simulation does.
+    /// Puts the transport behind a [handle](evfab_api::handle). `run` must keep its driver running
+    /// on this thread, as a task of a simulation does.
     #[must_use]
     pub fn through_handle(self, run: impl FnOnce(Driver)) -> Self {
         self.wrap(|transport| {

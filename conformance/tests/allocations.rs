@@ -1,4 +1,5 @@
-//! In steady state, a message allocates nothing in Rust: polled, type-erased, awaited or through a handle.
+//! In steady state, a message allocates nothing in Rust: polled, type-erased, awaited or through a
+//! handle.
 
 use std::net::SocketAddr;
 

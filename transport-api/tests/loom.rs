@@ -168,6 +168,24 @@ fn buffers_that_return_from_other_threads_wake_the_one_that_waits() {
 }
 
 #[test]
+fn a_wake_up_that_is_postponed_is_not_lost() {
+    explore(|| {
+        let (list, sleeper) = (Arc::new(FreeList::new(2)), Arc::new(Sleeper::default()));
+        let (slots, theirs) = ([list.pop().unwrap(), list.pop().unwrap()], list.clone());
+        thread::spawn(move || {
+            let must_wake = theirs.postpone_waking();
+            slots.into_iter().for_each(|slot| give_back(&theirs, slot));
+            if must_wake {
+                theirs.wake_waiters();
+            }
+        });
+        let waker = Waker::from(sleeper.clone());
+        let [one, other] = [(); 2].map(|()| sleeper.until(|| list.pop_or_wait(&waker)));
+        assert_eq!(one + other, 1);
+    });
+}
+
+#[test]
 fn values_dropped_on_other_threads_reach_a_transport_that_sleeps() {
     explore(|| {
         let sleeper = Arc::new(Sleeper::default());

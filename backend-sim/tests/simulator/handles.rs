@@ -282,6 +282,29 @@ async fn sink_to_stream(
 }
 
 #[test]
+fn buffers_that_complete_together_wake_a_waiter_once_all_are_back() {
+    struct Notes(Pool, std::sync::Mutex<Vec<usize>>);
+    impl std::task::Wake for Notes {
+        fn wake(self: std::sync::Arc<Self>) {
+            self.1.lock().unwrap().push(self.0.available());
+        }
+    }
+    let sim = Simulation::new(1);
+    let net = sim.add_node("host").open_handle();
+    sim.block_on(async {
+        let (near, _far) = channel_between(&net, &net).await.unwrap();
+        let pool = net.pool(4, 64).await.unwrap();
+        // These are injected, so they complete at once.
+        (0..4).for_each(|number| near.try_feed(numbered(&pool, number, 1)).unwrap());
+        let notes = std::sync::Arc::new(Notes(pool.clone(), Default::default()));
+        let waker = notes.clone().into();
+        assert!(pool.poll_take(&mut std::task::Context::from_waker(&waker)).is_pending());
+        near.flush().await.unwrap();
+        assert_eq!(*notes.1.lock().unwrap(), [4]);
+    });
+}
+
+#[test]
 fn channels_are_sinks_and_streams() {
     let sim = Simulation::new(1);
     let (near, far, pool) = shallow(&sim);

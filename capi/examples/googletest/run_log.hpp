@@ -51,7 +51,8 @@ inline bool send_from(evfab::Transport &transport, const std::string &address, R
             if (event.kind == EVFAB_EVENT_CLOSED) return !event.error;
             if (event.kind == EVFAB_EVENT_SENT && !event.error) next++;
             if (event.kind == EVFAB_EVENT_CONNECTED) {
-                if (resume == Resume::where_the_log_is) next = static_cast<std::uint32_t>(std::stoul(channel.peer_data()));
+                if (resume == Resume::where_the_log_is)
+                    next = static_cast<std::uint32_t>(std::stoul(channel.peer_data()));
                 posted = next;
                 is_open = true;
             }

@@ -28,7 +28,8 @@ void log_through_faults(evfab::Simulation &simulation, Resume resume) {
         evfab::sleep(10ms);
     });
     simulation.run();
-    if (log != expected) throw std::runtime_error("the log has " + std::to_string(log.size()) + " entries, or not each once");
+    if (log != expected)
+        throw std::runtime_error("the log has " + std::to_string(log.size()) + " entries, or not each once");
 }
 
 std::optional<evfab::Simulation::Failure> sweep(std::uint64_t first_seed, std::uint64_t seeds, Resume resume) {
@@ -37,7 +38,8 @@ std::optional<evfab::Simulation::Failure> sweep(std::uint64_t first_seed, std::u
     options.seeds = seeds;
     // Over verbs, a close that succeeds means that the adapter has filled the log's receives.
     options.profile = "sim:verbs";
-    return evfab::Simulation::sweep(options, [&](evfab::Simulation &simulation) { log_through_faults(simulation, resume); });
+    return evfab::Simulation::sweep(options,
+                                    [&](evfab::Simulation &simulation) { log_through_faults(simulation, resume); });
 }
 
 TEST(RunLog, LosesNothing) {

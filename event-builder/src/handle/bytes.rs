@@ -54,7 +54,8 @@ impl ByteStream {
     ///
     /// # Errors
     ///
-    /// - `InvalidData` if the peer has written bytes that you have not read. Read them, and call it again.
+    /// - `InvalidData` if the peer has written bytes that you have not read. Read them, and call it
+    ///   again.
     /// - The cause for which the link failed. Some bytes may not have arrived.
     ///
     /// # Cancel safety

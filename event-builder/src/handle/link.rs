@@ -19,8 +19,8 @@ use crate::link::{Link, LinkError, LinkMemory, LinkOptions};
 /// A [link](crate::link) that any thread can use. Clones share it. It derefs to its [`LinkSender`].
 ///
 /// Dropping the last clone still delivers what was accepted, as long as the peer returns a
-/// credit in every liveness time. The peer then gets an error, as only [`finish`](Self::finish) says that
-/// nothing is missing.
+/// credit in every liveness time. The peer then gets an error, as only [`finish`](Self::finish)
+/// says that nothing is missing.
 ///
 /// # Examples
 ///

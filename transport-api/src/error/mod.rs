@@ -181,7 +181,8 @@ impl fmt::Debug for SetupError {
 
 impl std::error::Error for SetupError {}
 
-/// A call that was turned down or has failed, with the value that it was given. `?` keeps just the error.
+/// A call that was turned down or has failed, with the value that it was given. `?` keeps just the
+/// error.
 #[non_exhaustive]
 pub struct Refused<T, E = Error> {
     /// The buffer, parts, request or memory, untouched.

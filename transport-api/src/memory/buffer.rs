@@ -10,7 +10,7 @@ use bytes::{Buf, BufMut, Bytes};
 
 use super::Segment;
 use super::Stamp;
-use super::pool::PoolState;
+use super::pool::{PoolState, WakeOnDrop};
 
 /// Exclusive use of a piece of registered memory. Dropping it returns it to its pool.
 ///
@@ -68,6 +68,11 @@ impl Buffer {
         capacity: u32,
     ) -> Self {
         Self { base, pool_state: ManuallyDrop::new(pool_state), slot, start: 0, end: 0, capacity }
+    }
+
+    /// Those who wait for its pool now sleep on until the result is dropped.
+    pub(super) fn postpone_waking(&self) -> Option<WakeOnDrop> {
+        self.pool_state.postpone_waking()
     }
 
     /// The most that it can hold.

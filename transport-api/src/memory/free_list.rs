@@ -64,6 +64,12 @@ impl FreeList {
         self.awaited.load(SeqCst)
     }
 
+    /// Keeps pushes from waking those who wait now. Returns whether `wake_waiters` must follow.
+    #[must_use]
+    pub(super) fn postpone_waking(&self) -> bool {
+        self.awaited.load(Relaxed) && self.awaited.swap(false, SeqCst)
+    }
+
     pub(super) fn wake_waiters(&self) {
         self.awaited.store(false, SeqCst);
         // One at a time: the list keeps its allocation, and no waker runs under the lock.

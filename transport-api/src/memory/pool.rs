@@ -50,6 +50,19 @@ impl PoolState {
     fn wake_waiters(self: Arc<Self>) {
         self.free.wake_waiters();
     }
+
+    pub(super) fn postpone_waking(self: &Arc<Self>) -> Option<WakeOnDrop> {
+        self.free.postpone_waking().then(|| WakeOnDrop(self.clone()))
+    }
+}
+
+/// Wakes those who wait for a pool.
+pub(super) struct WakeOnDrop(Arc<PoolState>);
+
+impl Drop for WakeOnDrop {
+    fn drop(&mut self) {
+        self.0.free.wake_waiters();
+    }
 }
 
 /// Buffers of one size. Taking and returning one costs no allocation and no lock.

@@ -24,7 +24,8 @@ const WORD: usize = size_of::<u64>();
 /// Memory that a peer, a device, another thread or another process may use at the same time.
 ///
 /// It never lends a `&[u8]`: copy in and out, read in place through a [`View`], or send from it
-/// directly through a [`Slice`](crate::Slice). Clones share the bytes, so each thread's transport can register them.
+/// directly through a [`Slice`](crate::Slice). Clones share the bytes, so each thread's transport
+/// can register them.
 #[derive(Clone, derive_more::Debug)]
 #[debug("SharedMemory({} bytes)", self.size())]
 pub struct SharedMemory {

@@ -45,6 +45,16 @@ impl Payload for Parts {
 }
 
 impl Value {
+    /// Drops them, and only then wakes those who wait for the first one's pool. A thread on the same
+    /// CPU would else be switched to for each buffer.
+    pub(crate) fn release_all(values: &mut Vec<Self>) {
+        let _wake = match &values[..] {
+            [Self::Buffer(first), _, ..] => first.postpone_waking(),
+            _ => None,
+        };
+        values.clear();
+    }
+
     /// Whether a caller who takes `V` can have it. One who takes parts can have a buffer too.
     pub(crate) fn suits<V: Payload>(&self) -> bool {
         V::TAKES_PARTS || matches!(self, Self::Buffer(_))

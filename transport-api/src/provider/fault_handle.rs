@@ -21,7 +21,8 @@ pub(super) struct Script {
     pub(super) busy_posts: u64,
 }
 
-/// Injects faults into a running transport, below its engine, from any thread. From [`Faulty`](super::Faulty).
+/// Injects faults into a running transport, below its engine, from any thread. From
+/// [`Faulty`](super::Faulty).
 #[derive(Clone, derive_more::Debug)]
 #[debug("Faults")]
 pub struct Faults {

@@ -240,7 +240,7 @@ impl ChannelService {
         }
         let is_open = state.is_connected;
         drop(state);
-        self.unwanted.clear();
+        Value::release_all(&mut self.unwanted);
         if let Some(handshake) = self.handshake.take_if(|_| is_open || self.end.is_some()) {
             handshake.end(is_open);
         }
