@@ -32,6 +32,8 @@ mod tokio_runtime;
 pub mod torture;
 mod world;
 
+#[doc(hidden)]
+pub use campaign::catch_quietly;
 pub use campaign::{BadSeeds, Campaign, CampaignError, Failure, Run, Summary, parse_seeds};
 pub use chaos::Chaos;
 #[doc(hidden)]

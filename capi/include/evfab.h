@@ -443,7 +443,8 @@ typedef struct evfab_run_options {
     size_t max_fragment_size;
     // Messages that one source may have at one builder or on the way. Default 20.
     size_t credits;
-    // The fewest sources with which an event is still delivered. Default: a majority.
+    // The fewest sources with which an event is still delivered. Default: a majority, which two sources
+    // take in turns, so that one alone delivers every second block. With 1 it delivers all.
     size_t quorum;
     // How long a fragment waits for its block to fill. Default 100 ms.
     uint64_t flush_after_ns;
@@ -899,7 +900,7 @@ evfab_status evfab_receive_parts(const struct evfab_channel *channel,
 
 // Writes the parts to the peer's memory, at `offset` from the first byte of `target`. An EVFAB_EVENT_WRITTEN
 // follows. Unless `notification` is NULL, the peer gets an EVFAB_EVENT_NOTIFIED with it once the data is
-// there; some providers need a receive to be posted for that.
+// there; on verbs and on the default simulator, only while its channel has a receive posted.
 evfab_status evfab_write(const struct evfab_channel *channel,
                          const struct evfab_part *parts,
                          size_t count,

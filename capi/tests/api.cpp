@@ -318,6 +318,15 @@ TEST(Simulator, ProgramsThatOnlyPollStillTakeTurns) {
     EXPECT_GE(simulation.now(), 1s);
 }
 
+TEST(Simulator, ADeadlockIsAnErrorThatNamesTheProgramAndPrintsNothing) {
+    Simulation simulation(1);
+    simulation.add_node("host");
+    simulation.spawn("host", [] { sleep(forever); });
+    testing::internal::CaptureStderr();
+    EXPECT_HAS(error_of([&] { simulation.run(); }).what(), "host: a program has not returned");
+    EXPECT_EQ(testing::internal::GetCapturedStderr(), "");
+}
+
 TEST(Simulator, FailuresDeadlocksAndLeaksEndATestWithTheirCause) {
     const auto report = [](std::function<void()> program) {
         auto options = defaults<evfab_sweep_options>();

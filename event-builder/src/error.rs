@@ -113,6 +113,12 @@ impl fmt::Display for Cause {
     }
 }
 
+impl From<evfab_api::aio::ConnectError> for Error {
+    fn from(error: evfab_api::aio::ConnectError) -> Self {
+        Self::Transport(error.into())
+    }
+}
+
 impl From<evfab_api::Error> for Error {
     fn from(error: evfab_api::Error) -> Self {
         Self::Transport(error.into())

@@ -10,6 +10,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use outcome::{CampaignError, Failure, Run, Summary};
+pub use panics::catch_quietly;
 
 use crate::{Chaos, Plan, Profile, Simulation};
 

@@ -29,6 +29,12 @@ fn install_hook() {
     }));
 }
 
+/// Runs `code`, and gives the message of its panic in place of printing it. For evfab's C API.
+#[doc(hidden)]
+pub fn catch_quietly(code: impl FnOnce()) -> Result<(), String> {
+    catch(code).map_err(|caught| caught.message)
+}
+
 pub(super) fn catch(code: impl FnOnce()) -> Result<(), Caught> {
     static HOOK: Once = Once::new();
     HOOK.call_once(install_hook);

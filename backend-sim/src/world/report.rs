@@ -48,7 +48,7 @@ impl World {
             Stage::Connecting | Stage::Accepting => "waits for the handshake".into(),
             Stage::Abandoned | Stage::Failed => "has failed".into(),
             Stage::Open if endpoint.stalled => {
-                "has a message waiting, and no receive posted".into()
+                "has a message waiting, and no receive posted (a notification needs one too)".into()
             }
             Stage::Open if sends > 0 => format!("waits for the peer to take {sends} operation(s)"),
             Stage::Open if receives > 0 => {

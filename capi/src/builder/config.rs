@@ -60,7 +60,8 @@ pub struct evfab_run_options {
     pub max_fragment_size: usize,
     /// Messages that one source may have at one builder or on the way. Default 20.
     pub credits: usize,
-    /// The fewest sources with which an event is still delivered. Default: a majority.
+    /// The fewest sources with which an event is still delivered. Default: a majority, which two sources
+    /// take in turns, so that one alone delivers every second block. With 1 it delivers all.
     pub quorum: usize,
     /// How long a fragment waits for its block to fill. Default 100 ms.
     pub flush_after_ns: u64,

@@ -9,19 +9,16 @@ use std::ffi::{c_char, c_void};
 use std::fs::File;
 use std::future::poll_fn;
 use std::mem::MaybeUninit;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use ::evfab_sim::{Network, Node, Plan, Profile, Simulation};
+use ::evfab_sim::{Network, Node, Plan, Profile, Simulation, catch_quietly};
 use evfab_api::Address;
 
 use self::program::{Function, Program, Task};
 use crate::boundary::{self, Lent, Thread, create, duration, given, guard, need, value};
-use crate::error::{
-    EVFAB_SYSTEM, EVFAB_TEST_FAILED, Result, evfab_error, evfab_status, invalid, panic_message,
-};
+use crate::error::{EVFAB_SYSTEM, EVFAB_TEST_FAILED, Result, evfab_error, evfab_status, invalid};
 
 /// Records a timeline, for evfab_sim_write_timeline.
 pub const EVFAB_SIM_TIMELINE: u64 = 1;
@@ -104,8 +101,8 @@ impl World {
             if self.failure.borrow().is_some() { Poll::Ready(()) } else { Poll::Pending }
         });
         let run = || self.simulation.block_on(futures_lite::future::or(failed, end));
-        if let Err(panic) = catch_unwind(AssertUnwindSafe(run)) {
-            self.failure.borrow_mut().get_or_insert_with(|| panic_message(&*panic).into());
+        if let Err(report) = catch_quietly(run) {
+            self.failure.borrow_mut().get_or_insert_with(|| with_programs_for_tasks(&report));
         }
         self.verdict()
     }
@@ -116,6 +113,15 @@ impl World {
             .as_ref()
             .map_or(Ok(()), |why| Err(evfab_error::new(EVFAB_TEST_FAILED, why)))
     }
+}
+
+/// The simulator names a task by its place in evfab's source, which tells C nothing.
+fn with_programs_for_tasks(report: &str) -> String {
+    let reword = |line: &str| match line.split_once("the task from ") {
+        Some((node, _)) => format!("{node}a program has not returned"),
+        None => line.to_owned(),
+    };
+    report.lines().map(reword).collect::<Vec<_>>().join("\n")
 }
 
 /// Counts a program as unfinished while it, or a later life of it, may still return.
@@ -245,8 +251,7 @@ pub unsafe extern "C" fn evfab_sim_add_node(
         if simulation.node(name).is_some() {
             return Err(invalid(format!("the simulation has a node {name:?} already")));
         }
-        catch_unwind(AssertUnwindSafe(|| drop(simulation.add_node(name))))
-            .map_err(|it| invalid(panic_message(&*it)))
+        catch_quietly(|| drop(simulation.add_node(name))).map_err(invalid)
     })
 }
 

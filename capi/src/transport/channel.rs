@@ -139,7 +139,7 @@ pub unsafe extern "C" fn evfab_receive_parts(
 
 /// Writes the parts to the peer's memory, at `offset` from the first byte of `target`. An EVFAB_EVENT_WRITTEN
 /// follows. Unless `notification` is NULL, the peer gets an EVFAB_EVENT_NOTIFIED with it once the data is
-/// there; some providers need a receive to be posted for that.
+/// there; on verbs and on the default simulator, only while its channel has a receive posted.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn evfab_write(
     channel: Option<&evfab_channel>,

@@ -56,7 +56,8 @@ pub struct Config {
     pub sink_timeout: Option<Duration>,
     /// Whether a run in which this node saw a loss ends with [`Error::Lost`]. Default off.
     pub fail_on_loss: bool,
-    /// The fewest sources with which an event is still delivered. Default: a majority.
+    /// The fewest sources with which an event is still delivered. Default: a majority, which
+    /// two sources take in turns, so that one alone delivers every second block.
     pub quorum: Option<usize>,
     /// Whether a node's own share skips the network. Default on.
     pub local_shortcut: bool,

@@ -49,7 +49,7 @@ impl ByteStream {
         Ok(Self { link, unread: Bytes::new(), reader, writer, flush: None })
     }
 
-    /// Shuts down, and waits until the peer has too and each side has had all of the other's bytes.
+    /// Shuts down, and waits until the peer has too and all bytes have arrived, in both directions.
     /// Call it before the process ends, as no kernel sends them afterwards.
     ///
     /// # Errors

@@ -130,9 +130,12 @@ impl LinkHandle {
         self.sender.clone()
     }
 
-    /// Takes no more messages, and waits until each side has had all of the other's. The peer's end
+    /// Takes no more messages, and waits until all have arrived, in both directions. The peer's end
     /// sends what it has accepted, and finishes by itself. Those messages need credit, so go on
     /// receiving meanwhile if the peer may still have many.
+    ///
+    /// A message has arrived once `receive` can give it. To know that the peer's application has
+    /// dealt with it, have that answer.
     ///
     /// # Errors
     ///

@@ -210,8 +210,8 @@ impl LinkSender {
         flushed
     }
 
-    /// Waits for the link's end. `Ok` means that it has finished, and so that each side has had all
-    /// of the other's messages. Cancel safe.
+    /// Waits for the link's end. `Ok` means that it has finished, and so that all messages have
+    /// arrived, in both directions. Cancel safe.
     pub async fn closed(&self) -> Result<(), LinkError> {
         self.outbox.shared.until(PROGRESS, |state| state.end).await
     }

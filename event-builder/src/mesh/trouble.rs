@@ -19,4 +19,7 @@ pub enum Trouble {
     /// The node is in reach, and lacks a link to this other rank.
     #[error("it waits for rank {0}")]
     WaitsFor(usize),
+    /// The node is in reach, and has ended this run without this one.
+    #[error("it has left the run, and its own result says why")]
+    Left,
 }

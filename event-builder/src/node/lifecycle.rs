@@ -268,8 +268,9 @@ impl<T: Transport, S: Source, K: Sink> Node<T, S, K> {
 
     fn absent(&self) -> Vec<(usize, Option<Trouble>)> {
         let linked = (0..self.config.nodes()).filter(|rank| self.peers.needs_link(*rank));
+        let joined = self.run.joined_at.map(|_| self.stats.run_number);
         let absent = linked.filter_map(|rank| match self.peers.is_member(rank) {
-            false => Some((rank, self.peers.trouble(rank).or(self.mesh.trouble(rank)))),
+            false => Some((rank, self.peers.trouble(rank, joined).or(self.mesh.trouble(rank)))),
             // A node that only reads out has no link of its own to the other sources.
             true if self.run.builder.is_none() => {
                 Some((rank, Some(Trouble::WaitsFor(self.run.source.as_ref()?.lacked_by(rank)?))))

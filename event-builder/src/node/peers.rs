@@ -137,9 +137,14 @@ impl Peers {
         (std::mem::replace(&mut peer.is_member, is_member) != is_member).then_some(is_member)
     }
 
-    /// Why a rank takes no part, if that is not for lack of a link.
-    pub(super) fn trouble(&self, rank: usize) -> Option<Trouble> {
+    /// Why a rank takes no part, if that is not for lack of a link. `joined` is the number of the
+    /// run that this node has joined, if any.
+    pub(super) fn trouble(&self, rank: usize, joined: Option<u64>) -> Option<Trouble> {
         let peer = &self.peers[rank];
-        peer.refusal.map(Trouble::Refused).or(peer.greeting.map(|_| Trouble::EarlierRun))
+        let by_run = |theirs: Greeting| match theirs.stage {
+            NodeStage::Ended if Some(theirs.run_number) == joined => Trouble::Left,
+            _ => Trouble::EarlierRun,
+        };
+        peer.refusal.map(Trouble::Refused).or(peer.greeting.map(by_run))
     }
 }

@@ -206,3 +206,20 @@ fn a_source_names_the_source_that_its_builders_wait_for() {
     let error = Node::builder_only(cluster.hosts[1].open(), &config, 1, drop).unwrap_err();
     assert_eq!(error.to_string(), "rank 1 has the role Source, and not Builder");
 }
+
+#[test]
+fn a_source_does_not_take_a_builder_that_gave_up_for_one_of_an_earlier_run() {
+    let errors = |seed| {
+        let cluster = Cluster::new(seed, "sim", 3)
+            .with_sources(2)
+            .with(|config| config.quorum(2).quorum_timeout(millis(20)));
+        cluster.start(&Habits { trigger_period: Some(micros(300)), ..Habits::default() });
+        cluster.simulation.run_for(millis(5));
+        cluster.hosts[1].crash();
+        cluster.simulation.run_for(millis(200));
+        cluster.record().errors.concat()
+    };
+    let errors: String = (0..10).map(errors).collect();
+    assert!(errors.contains("rank 2: it has left the run"), "{errors}");
+    assert!(!errors.contains("the run before"), "{errors}");
+}
