@@ -1,6 +1,6 @@
 //! Prints the percentage of one core that a process uses while its transport sleeps with 500 open
 //! channels, each of which has carried a message and waits for another.
-//! It is an example since `cargo package` allows the tests' helpers only as a dev-dependency.
+//! It is an example since it needs the tests' helpers, which are a dev-dependency.
 //!
 //! usage: `idle PROVIDER SECONDS`
 
