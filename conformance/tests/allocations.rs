@@ -69,6 +69,28 @@ fn the_poll_api_allocates_nothing_for_a_message() {
     }
 }
 
+/// A macro, as `AsyncChannel` and `ChannelHandle` have the same methods and no common trait.
+macro_rules! allocations_of_futures {
+    ($sender:ident, $receiver:ident, $pool:ident) => {{
+        let mut before = 0;
+        for round in 0..WARM_UP + ROUNDS {
+            if round == WARM_UP {
+                before = CountingAllocator::so_far().count;
+            }
+            for len in SIZES {
+                $receiver.post_receive($pool.acquire().await).unwrap();
+                $receiver.post_receive($pool.acquire().await).unwrap();
+                $sender.feed(sized(&$pool, len)).await.unwrap();
+                $sender.send(sized(&$pool, len)).await.unwrap();
+                $sender.flush().await.unwrap();
+                assert_eq!($receiver.receive().await.unwrap().len(), len);
+                assert_eq!($receiver.receive().await.unwrap().len(), len);
+            }
+        }
+        CountingAllocator::so_far().count - before
+    }};
+}
+
 #[test]
 fn the_async_api_allocates_nothing_for_a_message() {
     for provider in all_providers() {
@@ -81,22 +103,7 @@ fn the_async_api_allocates_nothing_for_a_message() {
             let (sender, receiver) =
                 zip(net.connect(&address, &options), acceptor.accept_next()).await;
             let (sender, receiver) = (sender.unwrap(), receiver.unwrap());
-            let mut before = 0;
-            for round in 0..WARM_UP + ROUNDS {
-                if round == WARM_UP {
-                    before = CountingAllocator::so_far().count;
-                }
-                for len in SIZES {
-                    receiver.post_receive(pool.acquire().await).unwrap();
-                    receiver.post_receive(pool.acquire().await).unwrap();
-                    sender.feed(sized(&pool, len)).await.unwrap();
-                    sender.send(sized(&pool, len)).await.unwrap();
-                    sender.flush().await.unwrap();
-                    assert_eq!(receiver.receive().await.unwrap().len(), len);
-                    assert_eq!(receiver.receive().await.unwrap().len(), len);
-                }
-            }
-            CountingAllocator::so_far().count - before
+            allocations_of_futures!(sender, receiver, pool)
         });
         assert_eq!(allocations, 0, "{provider}");
     }
@@ -110,22 +117,8 @@ fn a_handle_allocates_nothing_for_a_message() {
             TransportHandle::new(Options::new().provider(provider).open().unwrap());
         let allocations = net.block_on(async {
             let (sender, receiver) = channel_between(&net, &net).await.unwrap();
-            let (pool, mut before) = (net.pool(6, 5000).await.unwrap(), 0);
-            for round in 0..WARM_UP + ROUNDS {
-                if round == WARM_UP {
-                    before = CountingAllocator::so_far().count;
-                }
-                for len in SIZES {
-                    receiver.post_receive(pool.acquire().await).unwrap();
-                    receiver.post_receive(pool.acquire().await).unwrap();
-                    sender.feed(sized(&pool, len)).await.unwrap();
-                    sender.send(sized(&pool, len)).await.unwrap();
-                    sender.flush().await.unwrap();
-                    assert_eq!(receiver.receive().await.unwrap().len(), len);
-                    assert_eq!(receiver.receive().await.unwrap().len(), len);
-                }
-            }
-            CountingAllocator::so_far().count - before
+            let pool = net.pool(6, 5000).await.unwrap();
+            allocations_of_futures!(sender, receiver, pool)
         });
         assert_eq!(allocations, 0, "{provider}");
     }
